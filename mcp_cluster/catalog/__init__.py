@@ -1,0 +1,1 @@
+"""Declared classes, compiled to a frozen catalog. No I/O."""

@@ -1,0 +1,1 @@
+"""JSON-RPC, errors, frames and URIs. No I/O."""

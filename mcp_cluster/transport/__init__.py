@@ -1,0 +1,1 @@
+"""HTTP, stdio, bearer tokens and the older protocol revisions."""

@@ -1,0 +1,1 @@
+"""mcp_cluster measured beside its peers. Run `python -m benchmarks --help`."""

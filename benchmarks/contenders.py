@@ -1,0 +1,225 @@
+"""Who runs, and how each is started, found ready and published to."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from http.client import HTTPConnection
+from importlib.util import find_spec
+from pathlib import Path
+
+import orjson
+import redis
+
+from benchmarks.client import Crowd, NchanCrowd, notification
+from benchmarks.processes import ROOT, Tree, accepts, expect, free_port
+from benchmarks.servers.shape import CHANNEL, SERVER, Shape
+
+HERE = ROOT / "benchmarks"
+PEER_PYTHON = ROOT / ".tools/bench/bin/python"
+MCP_CLUSTER = Path(sys.executable).with_name("mcp-cluster")
+NCHAN_MODULE = Path(os.environ.get("NCHAN_MODULE", "/usr/lib/nginx/modules/ngx_nchan_module.so"))
+NGINX = shutil.which("nginx") or "/usr/sbin/nginx"
+REDIS = shutil.which("redis-server") or shutil.which("valkey-server")
+UVICORN = "-m uvicorn --loop uvloop --http httptools --no-access-log --log-level warning --no-proxy-headers"
+
+
+def python_command(python, module, shape, port, scratch):
+    if shape.transport == "stdio":
+        return [python, "-m", f"benchmarks.servers.{module}"]
+    return [python, *UVICORN.split(), "--port", port, f"benchmarks.servers.{module}:app"]
+
+
+def our_command(shape, port, scratch):
+    return {
+        "http": [MCP_CLUSTER, "serve", "benchmarks.servers.ours", "--port", port, "--workers", shape.workers],
+        "stdio": [MCP_CLUSTER, "stdio", "benchmarks.servers.ours", "bench"],
+        "asgi": python_command(sys.executable, "ours", shape, port, scratch),
+    }[shape.transport]
+
+
+def node_command(shape, port, scratch):
+    return ["node", HERE / "servers/typescript.mjs", port]
+
+
+def nchan_command(shape, port, scratch):
+    template = (HERE / "servers/nchan.conf").read_text()
+    config = Path(scratch, "nginx.conf")
+    config.write_text(template.replace("@MODULE@", str(NCHAN_MODULE)).replace("@PORT@", str(port)))
+    return [NGINX, "-p", scratch, "-c", config, "-e", "stderr"]
+
+
+def our_publisher(port):
+    from mcp_cluster import Mcp  # only once the environment names this run's Redis
+
+    return partial(Mcp.blocking.resourceUpdated, SERVER)
+
+
+def relay_publisher(port):
+    publish = redis.Redis.from_url(os.environ["MCP_REDIS_URL"]).publish
+    return lambda *uris: publish(CHANNEL, "\n".join(uris))
+
+
+def nchan_publisher(port):
+    connection = HTTPConnection("127.0.0.1", port)
+
+    def publish(uri):
+        frame = orjson.dumps(notification("resources/updated", 1000, uri=uri))
+        connection.request("POST", f"/publish?{uri}", frame)
+        with connection.getresponse() as response:
+            expect(response.status in (201, 202), True, f"success for {response.read()!r}")
+
+    return publish
+
+
+def reports_ready(port):
+    connection = HTTPConnection("127.0.0.1", port)
+    try:
+        connection.request("GET", "/readyz")
+        return connection.getresponse().status == 200
+    except ConnectionError:
+        return False
+    finally:
+        connection.close()
+
+
+def output_of(*command):
+    """A version as the program prints it, or None if the program is absent."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return (done.stdout or done.stderr).strip()
+
+
+def python_versions(python, *packages):
+    script = (
+        "import platform, sys; from importlib.metadata import version;"
+        "print(*(f'{name} {version(name)},' for name in sys.argv[1:]), 'Python', platform.python_version())"
+    )
+    return output_of(python, "-c", script, *packages, "uvicorn", "uvloop", "httptools", "redis")
+
+
+def our_versions():
+    versions = (
+        MCP_CLUSTER.exists() and find_spec("mcp_cluster") and python_versions(sys.executable, "mcp-cluster")
+    )
+    commit = output_of("git", "describe", "--always", "--dirty")
+    return f"{versions}, commit {commit}" if versions and commit else versions
+
+
+def node_versions():
+    manifest, node = HERE / "node_modules/@modelcontextprotocol/server/package.json", output_of("node", "-v")
+    if node and manifest.exists():
+        return f"@modelcontextprotocol/server {json.loads(manifest.read_text())['version']}, Node {node}"
+    return None
+
+
+def nchan_versions():
+    if not (NCHAN_MODULE.exists() and (nginx := output_of(NGINX, "-v"))):
+        return None
+    nchan = output_of("dpkg-query", "-W", "-f", "${Version}", "libnginx-mod-nchan")
+    return f"Nchan {nchan or 'of unknown version'}, {nginx.split()[-1]}"
+
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    command: Callable
+    versions: Callable  # gives nothing when it is not installed
+    publisher: Callable = relay_publisher
+    ready: Callable = accepts
+    crowd: type = Crowd
+    warm_up: float = 0.3  # seconds of load before anything is measured
+
+
+CONTENDERS = {
+    "ours": Contender("mcp_cluster", our_command, our_versions, our_publisher, reports_ready),
+    "python": Contender(
+        "Python SDK",
+        partial(python_command, PEER_PYTHON, "python_sdk"),
+        partial(python_versions, PEER_PYTHON, "mcp"),
+    ),
+    "fastmcp": Contender(
+        "FastMCP",
+        partial(python_command, PEER_PYTHON, "fast_mcp"),
+        partial(python_versions, PEER_PYTHON, "fastmcp"),
+    ),
+    "typescript": Contender("TypeScript SDK", node_command, node_versions, warm_up=4),
+    "nchan": Contender("Nchan", nchan_command, nchan_versions, nchan_publisher, crowd=NchanCrowd),
+    "bare": Contender(
+        "bare", partial(python_command, sys.executable, "bare"), partial(python_versions, sys.executable)
+    ),
+}
+PEERS = ("python", "fastmcp", "typescript")  # Nchan and bare are limits, not rivals
+
+
+@dataclass(frozen=True)
+class Running:
+    name: str
+    shape: Shape
+    tree: Tree
+    port: int
+    warm_up: float
+    seconds: float  # the length of one sample
+
+    def publisher(self):
+        return CONTENDERS[self.name].publisher(self.port)
+
+    def crowd(self):
+        return CONTENDERS[self.name].crowd(self.port, users=bool(self.shape.hook))
+
+    def repeat(self, step, seconds):
+        """Call `step` for this long, and at least once. Returns what it gave."""
+        deadline = time.monotonic() + seconds
+        values = [step()]
+        while time.monotonic() < deadline:
+            values.append(step())
+        return values
+
+
+@contextmanager
+def started(name, shape, cores):
+    """Run a contender with a Redis of its own, and point this process's environment at that Redis."""
+    contender, (worker_core, load_core) = CONTENDERS[name], cores
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        bus_port = free_port()
+        options = [
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            bus_port,
+            "--save",
+            "",
+            "--dir",
+            scratch,
+            "--loglevel",
+            "warning",
+        ]
+        stack.enter_context(Tree([REDIS, *options], load_core)).wait_until(partial(accepts, bus_port))
+
+        for inherited in [key for key in os.environ if key.startswith("MCP_")]:
+            del os.environ[inherited]
+        os.environ.update(
+            MCP_REDIS_URL=f"redis://127.0.0.1:{bus_port}",
+            MCP_SECRET_KEY=secrets.token_urlsafe(32),
+            MCP_RATE_LIMIT="1000000",
+            BENCH_SHAPE=json.dumps(asdict(shape)),
+            FASTMCP_LOG_LEVEL="WARNING",
+            FASTMCP_CHECK_FOR_UPDATES="off",
+            NODE_ENV="production",
+        )
+        port, stdio = free_port(), shape.transport == "stdio"
+        tree = stack.enter_context(Tree(contender.command(shape, port, scratch), worker_core, piped=stdio))
+        if not stdio:
+            tree.wait_until(partial(contender.ready, port))
+        yield tree, port

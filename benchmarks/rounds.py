@@ -1,0 +1,58 @@
+"""Runs a scenario: the contenders take turns, one sample each a round."""
+
+import os
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from benchmarks import tokens
+from benchmarks.contenders import CONTENDERS, Running, started
+from benchmarks.processes import Failure, Remote
+from benchmarks.scenarios import SCENARIOS
+
+SAMPLE_SECONDS = 0.5
+QUICK = 10  # how many times smaller and shorter a quick run is
+
+
+def sized(name, quick):
+    scenario = SCENARIOS[name]
+    if not quick:
+        return scenario
+    smaller = {key: scenario.sizes[key] // QUICK for key in ("listeners", "batch") if key in scenario.sizes}
+    return replace(scenario, sizes=scenario.sizes | smaller)
+
+
+def samples(name, contender, quick, cores):
+    scenario, pace = sized(name, quick), QUICK if quick else 1
+    if scenario.shape.jwt:
+        os.environ["BENCH_PUBLIC_KEY"] = tokens.public_key()
+    with started(contender, scenario.shape, cores) as (tree, port):
+        warm_up = CONTENDERS[contender].warm_up / pace
+        server = Running(contender, scenario.shape, tree, port, warm_up, SAMPLE_SECONDS / pace)
+        yield from scenario.job(server, **scenario.sizes)
+
+
+def run(name, contenders, rounds, quick, cores):
+    """Returns the samples by contender and metric, and the failures by contender."""
+    taken, failures, alive = defaultdict(lambda: defaultdict(list)), {}, {}
+    with ExitStack() as stack:
+        for number in range(rounds):
+            # The order rotates, so that nobody always follows the same neighbour.
+            first = number % max(len(contenders), 1)
+            for contender in contenders[first:] + contenders[:first]:
+                if contender in failures:
+                    continue
+                if contender not in alive:
+                    alive[contender] = stack.enter_context(
+                        closing(Remote(samples, name, contender, quick, cores))
+                    )
+                try:
+                    alive[contender].ask()
+                    for metric, value in alive[contender].answer().items():
+                        taken[contender][metric].append(value)
+                except Failure as failure:
+                    failures[contender] = str(failure)
+                    taken.pop(contender, None)
+                if SCENARIOS[name].fresh:
+                    alive.pop(contender).close()
+    return taken, failures

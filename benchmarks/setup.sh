@@ -1,0 +1,17 @@
+#!/bin/sh
+# Installs the peers that `python -m benchmarks` runs beside mcp_cluster.
+set -eu
+cd "$(dirname "$0")"
+
+peers=../.tools/bench
+[ -x $peers/bin/python ] || "${PYTHON:-python3}" -m venv $peers
+$peers/bin/python -m pip install --quiet --disable-pip-version-check -r requirements.txt
+
+if command -v npm >/dev/null; then
+    npm install --no-package-lock --no-audit --no-fund --loglevel=error
+else
+    echo "npm is not on PATH, so the TypeScript SDK will be reported as missing. Install Node." >&2
+fi
+
+[ -e "${NCHAN_MODULE:-/usr/lib/nginx/modules/ngx_nchan_module.so}" ] ||
+    echo "Nchan will be reported as missing. On Debian: apt-get install nginx libnginx-mod-nchan" >&2

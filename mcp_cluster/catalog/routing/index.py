@@ -1,0 +1,129 @@
+"""Narrows all templates to the few that may match a URI, in time that does not grow with their number.
+
+A tree follows the leading segments. Where many templates end at one node, as when they differ inside a
+segment, after a `{+path}` or in the query, a sieve sorts them by words that their URIs must contain.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from os.path import commonprefix
+from typing import Generic, Protocol, TypeVar
+
+#: Up to this many candidates are quicker to try than to sieve.
+_FEW = 3
+
+
+class Indexed(Protocol):
+    words: frozenset[str]
+
+
+E = TypeVar("E", bound=Indexed)
+
+
+class Node(Generic[E]):
+    __slots__ = ("ending", "literals", "spanning", "variable")
+
+    def __init__(self) -> None:
+        self.literals: dict[str, Node[E]] = {}
+        self.variable: Node[E] | None = None
+        self.ending: _Bucket[E] | None = None
+        self.spanning: _Bucket[E] | None = None
+
+    def add(self, entry: E, head: Sequence[str | None], spans: bool) -> None:
+        node = self
+        for segment in head:
+            if segment is None:
+                node.variable = node.variable or Node()
+                node = node.variable
+            else:
+                node = node.literals.setdefault(segment, Node())
+        if spans:
+            bucket = node.spanning = node.spanning or _Bucket()
+        else:
+            bucket = node.ending = node.ending or _Bucket()
+        bucket.add(entry)
+
+    def find(self, segments: list[str], text: str) -> tuple[E, ...]:
+        node = self
+        found: tuple[E, ...] = ()
+        depth = 0
+        for segment in segments:
+            depth += 1
+            if node.spanning is not None:
+                found += node.spanning.few or node.spanning.sift(text)
+            child = node.literals.get(segment)
+            if child is None:
+                child = node.variable
+                if child is None:
+                    return found
+            elif node.variable is not None:
+                found += node.variable.find(segments[depth:], text)
+            node = child
+        if node.ending is None:
+            return found
+        return found + (node.ending.few or node.ending.sift(text))
+
+
+class _Bucket(Generic[E]):
+    __slots__ = ("_entries", "_sieve", "few")
+
+    def __init__(self) -> None:
+        self._entries: list[E] = []
+        self._sieve: _Sieve[E] | None = None
+        self.few: tuple[E, ...] = ()
+
+    def add(self, entry: E) -> None:
+        self._entries.append(entry)
+        self._sieve = None
+        self.few = tuple(self._entries) if len(self._entries) <= _FEW else ()
+
+    def sift(self, text: str) -> tuple[E, ...]:
+        if self._sieve is None:
+            self._sieve = _Sieve(self._entries)
+        return self._sieve.sift(text)
+
+
+class _Sieve(Generic[E]):
+    """Files each entry under its rarest word, and those that share that word under their next."""
+
+    __slots__ = ("_by_word", "_search", "_unsorted")
+
+    def __init__(self, entries: list[E]) -> None:
+        counts = Counter(word for entry in entries for word in entry.words)
+        filed: dict[str, list[E]] = defaultdict(list)
+        for entry in entries:
+            telling = [word for word in entry.words if counts[word] < len(entries) > _FEW]
+            filed[min(telling, key=lambda word: (counts[word], -len(word), word), default="")].append(entry)
+        self._unsorted = tuple(filed.pop("", ()))
+        sieves = {word: _Sieve(sharing) for word, sharing in filed.items()}
+        # The search gives the longest word at each place, which stands for the words that it starts with.
+        self._by_word = {
+            word: [sieves[word[:end]] for end in range(1, len(word) + 1) if word[:end] in sieves]
+            for word in sieves
+        }
+        self._search = re.compile(_any_of(sorted(sieves))).search if sieves else None
+
+    def sift(self, text: str) -> tuple[E, ...]:
+        if self._search is None:
+            return self._unsorted
+        sieves: set[_Sieve[E]] = set()
+        word = self._search(text)
+        while word:
+            sieves.update(self._by_word[word[0]])
+            word = self._search(text, word.start() + 1)
+        found = list(self._unsorted)
+        for sieve in sieves:
+            found += sieve.sift(text) if sieve._search else sieve._unsorted
+        return tuple(found)
+
+
+def _any_of(words: list[str]) -> str:
+    """A pattern for the longest of these sorted words. It branches by character, not word by word."""
+    shared = commonprefix(words)
+    rests = [word[len(shared) :] for word in words if word != shared]
+    if not rests:
+        return re.escape(shared)
+    branches = "|".join(_any_of(list(group)) for _, group in groupby(rests, key=lambda rest: rest[0]))
+    return f"{re.escape(shared)}(?:{branches}){'?' if len(rests) < len(words) else ''}"

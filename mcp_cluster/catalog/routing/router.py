@@ -1,0 +1,121 @@
+from collections.abc import Hashable
+from operator import attrgetter
+from typing import Any, Generic
+
+from mcp_cluster.catalog.routing.errors import RouteError
+from mcp_cluster.catalog.routing.hand_match import HandMatch
+from mcp_cluster.catalog.routing.index import Node
+from mcp_cluster.catalog.routing.pattern import Pattern
+from mcp_cluster.catalog.routing.route import Route, T
+from mcp_cluster.protocol.template import Matcher, Template
+from mcp_cluster.protocol.template.form import AmbiguousError, Form
+from mcp_cluster.protocol.template.reading import NO_SUFFIX, split_uri
+from mcp_cluster.protocol.uri import UriError, check_uri, decode_uri, encode_uri, is_plain
+
+_RANK = attrgetter("rank")
+
+
+class Router(Generic[T]):
+    def __init__(self) -> None:
+        # Each holds a target and its key: by declared or normal spelling, and by decoded spelling.
+        self._exact: dict[str, tuple[T, str]] = {}
+        self._exact_decoded: dict[str, tuple[T, str]] = {}
+        self._index: Node[Pattern[T]] = Node()
+        self._patterns: dict[Hashable, Pattern[T]] = {}
+        self._declared: dict[Hashable, Route[T]] = {}
+
+    def add_exact(self, uri: str, target: T) -> None:
+        try:
+            decoded = decode_uri(uri)
+        except UriError as error:
+            hint = ", or declare it as uri_template" if "template expression" in str(error) else ""
+            raise RouteError(f"{error}{hint}") from None
+        if earlier := self._exact_decoded.get(decoded):
+            raise RouteError(f"The URI {uri!r} is declared twice; give each resource its own", earlier[0])
+        normal = encode_uri(decoded)
+        self._exact[uri] = self._exact[normal] = self._exact_decoded[decoded] = (target, normal)
+
+    def add_template(
+        self,
+        template: Template,
+        target: T,
+        *,
+        match: Matcher | None = None,
+        allow_unsafe_paths: bool = False,
+    ) -> None:
+        _check_absolute(template)
+        forms = [] if match else _forms(template)
+        route = Route(template, target, hand_matched=match is not None, guarded=not allow_unsafe_paths)
+        self._claim(route, [template.text] if match else [template.text, _inverse_pattern(forms)])
+        if match:
+            hand_match = HandMatch(template, match)
+            self._index.add(Pattern(route, hand_match), hand_match.head, hand_match.spans)
+        for position, form in enumerate(forms):
+            shape = form.shape
+            if shape not in self._patterns:
+                self._patterns[shape] = Pattern(route, form, position)
+                self._index.add(self._patterns[shape], form.head, form.spans)
+            self._patterns[shape].add(route, form, position)
+
+    def resolve(self, uri: str) -> tuple[T, dict[str, Any], Hashable] | None:
+        """The target, its variables, and a key that all spellings of the two share. None if nothing serves it.
+
+        Raises UriError, or its subclass UnsafeUriError.
+        """
+        exact = self._exact.get(uri)
+        if exact is not None:
+            return exact[0], {}, exact[1]
+        if is_plain(uri):
+            decoded, segments, suffix = uri, uri.split("/"), NO_SUFFIX
+        else:
+            decoded = decode_uri(uri)
+            exact = self._exact_decoded.get(decoded)
+            if exact is not None:
+                return exact[0], {}, exact[1]
+            segments, suffix = split_uri(decoded)
+
+        patterns = self._index.find(segments, decoded)
+        for pattern in patterns if len(patterns) < 2 else sorted(patterns, key=_RANK):
+            for route, read in pattern.best if suffix is NO_SUFFIX else pattern.readers(suffix.parameters):
+                variables = read(segments, suffix)
+                if variables is not None:
+                    # Without escapes, only a value that spans segments can hold a slash.
+                    if pattern.spans or "%" in uri or ".." in uri:
+                        route.guard(variables)
+                    return route.target, variables, route.key(variables)
+        return None
+
+    def _claim(self, route: Route[T], claims: list[Hashable]) -> None:
+        for claim in claims:
+            if earlier := self._declared.get(claim):
+                raise RouteError(
+                    f"{route.template.text!r} matches the same URIs as {earlier.template.text!r}; "
+                    "change the literal text of one",
+                    earlier.target,
+                )
+        self._declared.update(dict.fromkeys(claims, route))
+
+
+def _check_absolute(template: Template) -> None:
+    try:
+        check_uri("x".join(part for part in template.parts if isinstance(part, str)))
+        check_uri(template.text.partition("{")[0])
+        check_uri("x:" + "/".join(template.variables))
+    except UriError:
+        raise RouteError(
+            f"{template.text!r} does not make absolute URIs; start it with a literal scheme, "
+            "as in 'docs://pages/{name}', and use only UTF-8 escapes"
+        ) from None
+
+
+def _forms(template: Template) -> list[Form]:
+    try:
+        return template.forms
+    except AmbiguousError as error:
+        raise RouteError(
+            f"{template.text!r} is ambiguous: {error}. Change the template, or add a static match(uri) method"
+        ) from None
+
+
+def _inverse_pattern(forms: list[Form]) -> Hashable:
+    return frozenset((form.shape, frozenset(form.query.optional.items())) for form in forms if not form.stray)

@@ -26,6 +26,7 @@ _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 # No URI holds a lone surrogate, so those can stand in for escaped delimiters.
 _HIDE = {ord(delimiter): 0xDC00 + ord(delimiter) for delimiter in RESERVED}
 _REVEAL = {hidden: delimiter for delimiter, hidden in _HIDE.items()}
+ESCAPED_SLASH = "/".translate(_HIDE)
 
 #: Matches a valid URI that is its own normal and decoded spelling, and has no query or fragment.
 is_plain = re.compile(

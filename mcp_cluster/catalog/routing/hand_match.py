@@ -9,6 +9,7 @@ from mcp_cluster.protocol.template.expansion import defined_values
 from mcp_cluster.protocol.template.form import Token, rank
 from mcp_cluster.protocol.template.inverse import decode_literals
 from mcp_cluster.protocol.template.reading import Slot, Suffix, split_uri
+from mcp_cluster.protocol.template.syntax import Part
 from mcp_cluster.protocol.uri import UriError, decode_uri, encode_uri, reveal
 
 
@@ -23,15 +24,8 @@ class HandMatch:
         parts = decode_literals(template.parts)
         self._prefix = str(parts[0])
         self.head: list[str | None] = list(split_uri(self._prefix)[0][:-1])
-        self.tokens: list[Token] = []
-        breadth = 0
-        for part in parts:
-            if isinstance(part, str):
-                self.tokens += part
-            elif part.operator not in ("?", "&", "#"):
-                self.tokens += (Slot(variable.name) for variable in part.variables)
-                breadth |= part.operator == "+"
-        self.rank = rank(self.tokens, breadth)
+        self.literals = " ".join(part for part in parts if isinstance(part, str))
+        self.rank = _rank(parts)
 
     def read(self, segments: list[str], suffix: Suffix) -> dict[str, Any] | None:
         decoded = "/".join(segments) + suffix.text
@@ -64,6 +58,20 @@ class HandMatch:
             if name not in self._template.variables:
                 raise TemplateError(f"it returned {name!r}, which the template does not declare")
         return found
+
+
+def _rank(parts: list[Part]) -> tuple[Any, ...]:
+    """Where the template's fullest path would rank, if it had an automatic inverse."""
+    tokens: list[Token] = []
+    spans = False
+    for part in parts:
+        if isinstance(part, str):
+            tokens += part
+        elif part.operator not in ("?", "&", "#"):
+            for variable in part.variables:
+                tokens += [*part.operator.strip("+"), Slot(variable.name)]
+                spans |= part.operator == "+" or (part.operator == "/" and variable.exploded)
+    return rank(tokens, spans)
 
 
 def _same_but_for_spelling(expansion: str, segments: list[str], suffix: Suffix) -> bool:

@@ -50,7 +50,7 @@ class Node(Generic[E]):
         found: tuple[E, ...] = ()
         depth = 0
         for segment in segments:
-            depth += 1
+            depth += 1  # noqa: SIM113 (enumerate is slower)
             if node.spanning is not None:
                 found += node.spanning.few or node.spanning.sift(text)
             child = node.literals.get(segment)
@@ -121,7 +121,7 @@ class _Sieve(Generic[E]):
 
 def _any_of(words: list[str]) -> str:
     """A pattern for the longest of these sorted words. It branches by character, not word by word."""
-    shared = commonprefix(words)
+    shared = commonprefix(words)  # noqa: RUF071 (these are not paths)
     rests = [word[len(shared) :] for word in words if word != shared]
     if not rests:
         return re.escape(shared)

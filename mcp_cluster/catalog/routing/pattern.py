@@ -17,12 +17,10 @@ _WORD = re.compile(r"[\w.~-]+")
 
 
 class Pattern(Generic[T]):
-    __slots__ = ("_by_parameter", "_form_rank", "best", "rank", "spans", "words")
+    __slots__ = ("_by_parameter", "_form_rank", "best", "rank", "words")
 
     def __init__(self, route: Route[T], form: Form | HandMatch, position: int = 0) -> None:
-        literals = "".join(token if isinstance(token, str) else " " for token in form.tokens)
-        self.words = frozenset(_WORD.findall(literals))
-        self.spans = form.spans
+        self.words = frozenset(_WORD.findall(form.literals))
         self._form_rank = form.rank
         self._by_parameter: dict[str, list[Reader[T]]] = {}
         self._lead((route, form.read), position)

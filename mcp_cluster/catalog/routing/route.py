@@ -16,18 +16,21 @@ _PARENT = re.compile(r"(?<![^/\\])\.\.(?![^/\\])")
 
 
 class Route(Generic[T]):
-    __slots__ = ("fixed", "guarded", "hand_matched", "precedence", "target", "template")
+    __slots__ = ("fixed", "guarded", "hand_matched", "precedence", "spans", "target", "template")
 
     def __init__(self, template: Template, target: T, *, hand_matched: bool, guarded: bool) -> None:
         self.template = template
         self.target = target
         self.hand_matched = hand_matched
+        self.spans = hand_matched or any(form.spans for form in template.forms)
         self.guarded = tuple(_path_variables(template)) if guarded else ()
         #: Settles a tie between equally specific forms, whatever the order of declaration.
         self.precedence = (not hand_matched, len(template.optional), template.text)
         #: Every match has the same variables in the same order, and all are strings.
-        self.fixed = not (hand_matched or template.optional or template.exploded) and all(
-            len(form.query.required) < 2 for form in template.forms
+        self.fixed = (
+            not (hand_matched or template.optional or template.exploded)
+            and not any(variable.prefix for _, variable in template.uses)
+            and len(template.forms[0].query.required) < 2
         )
 
     def key(self, variables: dict[str, Any]) -> Hashable:
@@ -50,11 +53,11 @@ class Route(Generic[T]):
             variables = defined_values(variables, self.guarded)
         for name in self.guarded:
             value = variables.get(name, "")
-            if type(value) is str:
-                self._guard_text(name, value)
-            else:
+            if type(value) is not str:
                 for text in (*value, *value.values()) if isinstance(value, dict) else value:
                     self._guard_text(name, text)
+            elif ".." in value or "\0" in value or ":" in value or value[:1] in "/\\":
+                self._guard_text(name, value)
 
     def _guard_text(self, name: str, text: str) -> None:
         if _ABSOLUTE.match(text):

@@ -9,8 +9,10 @@ from mcp_cluster.catalog.routing.pattern import Pattern
 from mcp_cluster.catalog.routing.route import Route, T
 from mcp_cluster.protocol.template import Matcher, Template
 from mcp_cluster.protocol.template.form import AmbiguousError, Form
-from mcp_cluster.protocol.template.reading import NO_SUFFIX, split_uri
-from mcp_cluster.protocol.uri import UriError, check_uri, decode_uri, encode_uri, is_plain
+from mcp_cluster.protocol.template.reading import NO_SUFFIX, Suffix, split_uri
+from mcp_cluster.protocol.uri import ESCAPED_SLASH, UriError, check_uri, decode_uri, encode_uri, is_plain
+
+Resolved = tuple[T, dict[str, Any], Hashable]
 
 _RANK = attrgetter("rank")
 
@@ -23,6 +25,7 @@ class Router(Generic[T]):
         self._index: Node[Pattern[T]] = Node()
         self._patterns: dict[Hashable, Pattern[T]] = {}
         self._declared: dict[Hashable, Route[T]] = {}
+        self._shadows: dict[Hashable, tuple[T, str]] | None = None
 
     def add_exact(self, uri: str, target: T) -> None:
         try:
@@ -34,6 +37,7 @@ class Router(Generic[T]):
             raise RouteError(f"The URI {uri!r} is declared twice; give each resource its own", earlier[0])
         normal = encode_uri(decoded)
         self._exact[uri] = self._exact[normal] = self._exact_decoded[decoded] = (target, normal)
+        self._shadows = None
 
     def add_template(
         self,
@@ -47,6 +51,7 @@ class Router(Generic[T]):
         forms = [] if match else _forms(template)
         route = Route(template, target, hand_matched=match is not None, guarded=not allow_unsafe_paths)
         self._claim(route, [template.text] if match else [template.text, _inverse_pattern(forms)])
+        self._shadows = None
         if match:
             hand_match = HandMatch(template, match)
             self._index.add(Pattern(route, hand_match), hand_match.head, hand_match.spans)
@@ -57,8 +62,8 @@ class Router(Generic[T]):
                 self._index.add(self._patterns[shape], form.head, form.spans)
             self._patterns[shape].add(route, form, position)
 
-    def resolve(self, uri: str) -> tuple[T, dict[str, Any], Hashable] | None:
-        """The target, its variables, and a key that all spellings of the two share. None if nothing serves it.
+    def resolve(self, uri: str) -> Resolved[T] | None:
+        """The target, its variables, and a key that all their spellings share. None if nothing serves it.
 
         Raises UriError, or its subclass UnsafeUriError.
         """
@@ -74,16 +79,44 @@ class Router(Generic[T]):
                 return exact[0], {}, exact[1]
             segments, suffix = split_uri(decoded)
 
+        found = self._match(decoded, segments, suffix)
+        if found is None:
+            return None
+        route, variables = found
+        # Without escapes, only a value that spans segments can hold a slash.
+        if route.spans or "%" in uri or ".." in uri:
+            route.guard(variables)
+            if ESCAPED_SLASH in decoded and (respelled := _with_real_slashes(route, variables, decoded)):
+                return self.resolve(respelled)
+        key = route.key(variables)
+        shadows = self._shadows if self._shadows is not None else self._find_shadows()
+        if shadows and (exact := shadows.get(key)):
+            return exact[0], {}, exact[1]
+        return route.target, variables, key
+
+    def _match(
+        self, decoded: str, segments: list[str], suffix: Suffix, by_hand: bool = True
+    ) -> tuple[Route[T], dict[str, Any]] | None:
         patterns = self._index.find(segments, decoded)
         for pattern in patterns if len(patterns) < 2 else sorted(patterns, key=_RANK):
             for route, read in pattern.best if suffix is NO_SUFFIX else pattern.readers(suffix.parameters):
-                variables = read(segments, suffix)
-                if variables is not None:
-                    # Without escapes, only a value that spans segments can hold a slash.
-                    if pattern.spans or "%" in uri or ".." in uri:
-                        route.guard(variables)
-                    return route.target, variables, route.key(variables)
+                if by_hand or not route.hand_matched:
+                    variables = read(segments, suffix)
+                    if variables is not None:
+                        return route, variables
         return None
+
+    def _find_shadows(self) -> dict[Hashable, tuple[T, str]]:
+        """The keys that templates would give to exact URIs.
+
+        A template reads `kim@x` and `kim%40x` alike, so where one is an exact URI, both have to reach it.
+        """
+        shadows = {}
+        for decoded in sorted(self._exact_decoded):
+            if found := self._match(decoded, *split_uri(decoded), by_hand=False):
+                shadows[found[0].key(found[1])] = self._exact_decoded[decoded]
+        self._shadows = shadows
+        return shadows
 
     def _claim(self, route: Route[T], claims: list[Hashable]) -> None:
         for claim in claims:
@@ -119,3 +152,11 @@ def _forms(template: Template) -> list[Form]:
 
 def _inverse_pattern(forms: list[Form]) -> Hashable:
     return frozenset((form.shape, frozenset(form.query.optional.items())) for form in forms if not form.stray)
+
+
+def _with_real_slashes(route: Route[T], variables: dict[str, Any], decoded: str) -> str | None:
+    """`{+path}` reads `a%2Fb` as `a/b`, so that spelling must not get round a route that serves `a/b`."""
+    if route.hand_matched or not route.spans:
+        return None
+    uri = route.template.expand_as_data(variables)
+    return uri if uri.count("%2F") < decoded.count(ESCAPED_SLASH) else None

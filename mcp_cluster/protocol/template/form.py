@@ -47,14 +47,15 @@ class Form:
         #: The segments before any that spans: their text, or None for one with a variable.
         self.head = [None if _slots(segment) else _text(segment) for segment in segments[:cut]]
         self._span = _piece(segments[cut]) if spanning else None
+        self._whole_span = _alone(segments[cut], reserved=True) if spanning else None
         self._tail_length = len(segments[cut + 1 :])
 
         # Segments after the span are counted from the end.
         placed = [
             (at, segments[at]) for at in range(-self._tail_length, cut) if at < 0 or self.head[at] is None
         ]
-        self._whole = [(at, _slots(segment)[0].name) for at, segment in placed if _is_whole(segment)]
-        self._pieces = [(at, _piece(segment)) for at, segment in placed if not _is_whole(segment)]
+        self._whole = [(at, name) for at, segment in placed if (name := _alone(segment))]
+        self._pieces = [(at, _piece(segment)) for at, segment in placed if not _alone(segment)]
         if len({name for _, name in self._whole}) < len(self._whole):
             self._whole, self._pieces = [], [(at, _piece(segment)) for at, segment in placed]
 
@@ -89,6 +90,10 @@ class Form:
         return tokens, self.runs_on, self.stray and frozenset(self.query.optional.items())
 
     @property
+    def literals(self) -> str:
+        return "".join(token if isinstance(token, str) else " " for token in self.tokens)
+
+    @property
     def rank(self) -> tuple[Any, ...]:
         return rank(self.tokens, self.spans + self.runs_on)
 
@@ -117,7 +122,9 @@ class Form:
             text = "/".join(segments[len(self.head) : len(segments) - self._tail_length])
             if self.runs_on:
                 text, suffix = text + suffix.text, NO_SUFFIX
-            if not self._span.read(text, variables):
+            if self._whole_span and text and self._whole_span not in variables:
+                variables[self._whole_span] = text if text.isascii() else reveal(text)
+            elif not self._span.read(text, variables):
                 return None
         if self._path_only and suffix is NO_SUFFIX:
             return variables
@@ -128,9 +135,9 @@ class Form:
     def _read_suffix(self, suffix: Suffix, variables: dict[str, Any]) -> bool:
         parameters = suffix.parameters
         if self.stray:
-            if parameters:
-                return False
             parameters = Suffix("?" + variables.pop(STRAY_QUERY)).parameters
+            if suffix.parameters or not parameters:
+                return False
         if self._ordered_query is not None:
             if not self._ordered_query.read(suffix.query, variables):
                 return False
@@ -212,6 +219,9 @@ def _spans(token: Token) -> bool:
     return isinstance(token, Slot) and token.spans_segments
 
 
-def _is_whole(segment: list[Token]) -> bool:
-    only = segment[0] if len(segment) == 1 else None
-    return isinstance(only, Slot) and only == Slot(only.name, stops="/")
+def _alone(segment: list[Token], *, reserved: bool = False) -> str | None:
+    """The name of a plain `{x}`, or `{+x}`, that fills the segment. Those are read without a Piece."""
+    match segment:
+        case [Slot(name) as slot] if slot == Slot(name, reserved=reserved, stops="" if reserved else "/"):
+            return name
+    return None

@@ -21,7 +21,7 @@ class Template:
     def __init__(self, text: str) -> None:
         self.text = text
         self.parts = parse(text)
-        uses = [
+        uses = self.uses = [
             (part, variable)
             for part in self.parts
             if isinstance(part, Expression)
@@ -40,13 +40,7 @@ class Template:
     @cached_property
     def forms(self) -> list[Form]:
         """The automatic inverse. Raises AmbiguousError."""
-        plain = [
-            variable.name
-            for part in self.parts
-            if isinstance(part, Expression)
-            for variable in part.variables
-            if not variable.exploded
-        ]
+        plain = [variable.name for _, variable in self.uses if not variable.exploded]
         if mixed := self.exploded.intersection(plain):
             raise AmbiguousError(f"{min(mixed)!r} is a list in one place and a string in another")
         return invert(self.parts)
@@ -71,9 +65,8 @@ class Template:
     def uri_for(self, variables: Mapping[str, object], *, match: Matcher | None = None) -> str:
         """The URI that reads back as these values: through `match`, or else the automatic inverse."""
         if unknown := variables.keys() - self.variables:
-            raise TemplateError(
-                f"{self.text!r} has no variable {min(unknown)!r}; it has {', '.join(self.variables) or 'none'}"
-            )
+            known = ", ".join(self.variables) or "none"
+            raise TemplateError(f"{self.text!r} has no variable {min(unknown)!r}; it has {known}")
         values = self._as_read(variables)
         if missing := self.required - values.keys():
             raise TemplateError(f"{self.text!r} needs a value for {', '.join(map(repr, sorted(missing)))}")

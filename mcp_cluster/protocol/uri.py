@@ -62,8 +62,7 @@ def decode_uri(uri: str) -> str:
     try:
         return fold_case(decode_escapes(uri))
     except UnicodeDecodeError as error:
-        escape = "".join(f"%{byte:02X}" for byte in error.object[error.start : error.end])
-        raise _invalid(uri, f"the escape {escape!r} is not UTF-8") from None
+        raise _invalid(uri, utf8_fault(error)) from None
 
 
 def encode_uri(decoded: str) -> str:
@@ -105,6 +104,11 @@ def find_fault(text: str) -> str | None:
     if not character.isprintable():
         return f"it contains the control character {character!r}"
     return f"it contains {character!r}; write it as {quote(character)}"
+
+
+def utf8_fault(error: UnicodeDecodeError) -> str:
+    escape = "".join(f"%{byte:02X}" for byte in error.object[error.start : error.end])
+    return f"the escape {escape!r} is not UTF-8"
 
 
 def excerpt(text: str, limit: int = 80) -> str:

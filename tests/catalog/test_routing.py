@@ -1,5 +1,5 @@
 import re
-from itertools import permutations
+from itertools import permutations, product
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
@@ -116,6 +116,7 @@ def test_a_malformed_uri_raises(uri, cause):
         ("r://x{/a*}", "r://x/a/.."),
         ("r://{a}.json", "r://...json"),
         ("r://x{;a}", "r://x;a=.."),
+        ("r://x{#a}{/b}", "r://x#a//"),
     ],
 )
 def test_a_path_variable_cannot_leave_its_folder_unless_allowed(template, uri):
@@ -210,9 +211,6 @@ def test_a_clash_names_the_earlier_target(first, second):
         ("r://a b", "%20"),
         ("/x/{a}", "literal scheme"),
         ("{a}://x", "literal scheme"),
-        ("r://%FF/{a}", "UTF-8"),
-        ("r://%C3{a}%BA", "UTF-8"),
-        ("r://x{?%FF}", "UTF-8"),
         ("r://{a}{b}", "match(uri)"),
         ("r://{+a}/{+b}", "match(uri)"),
         ("r://x{/a*}{/b*}", "match(uri)"),
@@ -257,6 +255,12 @@ def test_only_a_few_of_many_templates_are_tried(template, uri, monkeypatch):
         tried.clear()
         assert made.resolve(uri.replace("N", number))[0] == template.replace("N", number)
         assert 1 <= len(tried) <= 3
+
+
+def test_templates_that_share_each_of_their_words_are_told_apart():
+    grid = [f"r://{{a}}.x{x}/{{b}}.y{y}/{{c}}.z{z}" for x, y, z in product(["1", "11", "2", "3"], repeat=3)]
+    made = router(*grid)
+    assert [made.resolve(text.format(a="a.x2", b="b", c="c"))[0] for text in grid] == grid
 
 
 def test_a_near_miss_does_not_backtrack():

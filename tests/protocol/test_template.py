@@ -44,6 +44,8 @@ def test_every_negative_vector_is_refused():
         ("r://{id\n}", "is not a variable"),
         ("r://a b/{id}", "a space"),
         ("r://100%/{id}", "bad escape"),
+        ("r://%C3{?a}%BA", "'%C3' is not UTF-8"),
+        ("r://x{?%FF}", "'%FF' is not UTF-8"),
     ],
 )
 def test_bad_syntax_is_refused_with_its_cause(text, cause):

@@ -7,7 +7,7 @@ segment, after a `{+path}` or in the query, a sieve sorts them by words that the
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from os.path import commonprefix
 from typing import Generic, Protocol, TypeVar
 
@@ -86,37 +86,46 @@ class _Bucket(Generic[E]):
 
 
 class _Sieve(Generic[E]):
-    """Files each entry under its rarest word, and those that share that word under their next."""
+    """Finds all the telling words in one pass over a URI, then the entries filed under them."""
 
-    __slots__ = ("_by_word", "_search", "_unsorted")
+    __slots__ = ("_search", "_starts", "_top")
 
     def __init__(self, entries: list[E]) -> None:
+        words: set[str] = set()
+        self._top = _Shelf(entries, words)
+        # The search gives the longest word at each place, which stands for the words that it starts with.
+        self._starts = {word: words.intersection(accumulate(word)) for word in words}
+        self._search = re.compile(_any_of(sorted(words)) if words else "(?!)").search
+
+    def sift(self, text: str) -> tuple[E, ...]:
+        present: set[str] = set()
+        word = self._search(text)
+        while word:
+            present |= self._starts[word[0]]
+            word = self._search(text, word.start() + 1)
+        found: list[E] = []
+        shelves = [self._top]
+        for shelf in shelves:
+            found += shelf.entries
+            if shelf.by_word:
+                shelves += map(shelf.by_word.__getitem__, shelf.by_word.keys() & present)
+        return tuple(found)
+
+
+class _Shelf(Generic[E]):
+    """Files each entry under its rarest word, and those that share that word under their next."""
+
+    __slots__ = ("by_word", "entries")
+
+    def __init__(self, entries: list[E], words_used: set[str]) -> None:
         counts = Counter(word for entry in entries for word in entry.words)
         filed: dict[str, list[E]] = defaultdict(list)
         for entry in entries:
             telling = [word for word in entry.words if counts[word] < len(entries) > _FEW]
             filed[min(telling, key=lambda word: (counts[word], -len(word), word), default="")].append(entry)
-        self._unsorted = tuple(filed.pop("", ()))
-        sieves = {word: _Sieve(sharing) for word, sharing in filed.items()}
-        # The search gives the longest word at each place, which stands for the words that it starts with.
-        self._by_word = {
-            word: [sieves[word[:end]] for end in range(1, len(word) + 1) if word[:end] in sieves]
-            for word in sieves
-        }
-        self._search = re.compile(_any_of(sorted(sieves))).search if sieves else None
-
-    def sift(self, text: str) -> tuple[E, ...]:
-        if self._search is None:
-            return self._unsorted
-        sieves: set[_Sieve[E]] = set()
-        word = self._search(text)
-        while word:
-            sieves.update(self._by_word[word[0]])
-            word = self._search(text, word.start() + 1)
-        found = list(self._unsorted)
-        for sieve in sieves:
-            found += sieve.sift(text) if sieve._search else sieve._unsorted
-        return tuple(found)
+        self.entries = filed.pop("", [])
+        self.by_word: dict[str, _Shelf[E]] = {word: _Shelf(rest, words_used) for word, rest in filed.items()}
+        words_used.update(filed)
 
 
 def _any_of(words: list[str]) -> str:

@@ -83,8 +83,8 @@ class Router(Generic[T]):
         if found is None:
             return None
         route, variables = found
-        # Without escapes, only a value that spans segments can hold a slash.
-        if route.spans or "%" in uri or ".." in uri:
+        # Without escapes, a query or a fragment, only a value that spans segments can hold a slash.
+        if route.spans or suffix is not NO_SUFFIX or "%" in uri or ".." in uri:
             route.guard(variables)
             if ESCAPED_SLASH in decoded and (respelled := _with_real_slashes(route, variables, decoded)):
                 return self.resolve(respelled)
@@ -131,13 +131,11 @@ class Router(Generic[T]):
 
 def _check_absolute(template: Template) -> None:
     try:
-        check_uri("x".join(part for part in template.parts if isinstance(part, str)))
         check_uri(template.text.partition("{")[0])
-        check_uri("x:" + "/".join(template.variables))
     except UriError:
         raise RouteError(
             f"{template.text!r} does not make absolute URIs; start it with a literal scheme, "
-            "as in 'docs://pages/{name}', and use only UTF-8 escapes"
+            "as in 'docs://pages/{name}'"
         ) from None
 
 

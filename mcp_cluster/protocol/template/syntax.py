@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from mcp_cluster.protocol.uri import excerpt, find_fault
+from mcp_cluster.protocol.uri import decode_escapes, excerpt, find_fault, utf8_fault
 
 _BRACES = re.compile(r"\{([^{}]*+)\}")
 _NAME_PART = r"(?:[A-Za-z0-9_]|%[0-9A-Fa-f]{2})++"
@@ -39,12 +39,14 @@ Part = str | Expression
 
 def parse(text: str) -> tuple[Part, ...]:
     try:
+        decode_escapes(text)
         return tuple(
             _expression(piece) if index % 2 else _literal(piece)
             for index, piece in enumerate(_BRACES.split(text))
             if index % 2 or piece
         )
-    except TemplateError as fault:
+    except (TemplateError, UnicodeDecodeError) as error:
+        fault = utf8_fault(error) if isinstance(error, UnicodeDecodeError) else error
         raise TemplateError(f"Invalid URI template {excerpt(text)}: {fault}") from None
 
 

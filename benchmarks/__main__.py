@@ -51,14 +51,10 @@ def plan(asked, named):
     callback=known_contenders,
     help=f"Some of {','.join(CONTENDERS)}. Where a peer is very slow, it runs only when named.",
 )
-@click.option(
-    "--rounds", "count", type=click.IntRange(1), help="Samples of each figure: 3, or 1 with --quick."
-)
+@click.option("--rounds", "count", type=click.IntRange(1), help="Samples of each figure: 3, or 1 with --quick.")
 @click.option("--quick", is_flag=True, help="A tenth of the listeners and the time, to check the set-up.")
 @click.option("--json", "json_file", type=OUTPUT, callback=in_a_directory, help="Write every sample.")
-@click.option(
-    "--chart", "chart_file", type=OUTPUT, callback=in_a_directory, help="Draw the main ratios as SVG."
-)
+@click.option("--chart", "chart_file", type=OUTPUT, callback=in_a_directory, help="Draw the main ratios as SVG.")
 @click.option("--markdown", "markdown_file", type=OUTPUT, callback=in_a_directory, help="Write the tables.")
 def main(scenarios, named, count, quick, json_file, chart_file, markdown_file):
     """Measure mcp_cluster beside its peers, in all scenarios or those named.

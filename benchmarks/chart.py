@@ -58,6 +58,4 @@ def svg(run):
         parts.append(text(16, bottom + 18, "A quick run: too short to judge speed by.", colour=MISSED))
     size = f'width="{WIDTH}" height="{bottom + 32}" viewBox="0 0 {WIDTH} {bottom + 32}"'
     font = 'font-family="Helvetica, Arial, sans-serif" font-size="13"'
-    return "\n".join(
-        [f'<svg xmlns="http://www.w3.org/2000/svg" role="img" {size} {font}>', *parts, "</svg>\n"]
-    )
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" role="img" {size} {font}>', *parts, "</svg>\n"])

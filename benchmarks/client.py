@@ -116,9 +116,7 @@ class Exchange:
         self.chunks.append(chunk)
 
     def on_message_complete(self):
-        self.caller.replies.append(
-            (self.number, self.parser.get_status_code(), self.chunks, time.monotonic())
-        )
+        self.caller.replies.append((self.number, self.parser.get_status_code(), self.chunks, time.monotonic()))
         self.caller.idle.append(self)
 
 
@@ -181,6 +179,7 @@ class Crowd(Connections):
 
     def listen(self, subscriptions):
         """Open a listen for each (id, URIs), and check its acknowledgement."""
+        known = len(self.listeners)
         for number, uris in subscriptions:
             listener = self.new_listener(number, uris)
             # One source address has too few ports for the largest crowds.
@@ -188,7 +187,7 @@ class Crowd(Connections):
             self.listeners.append(listener)
             self.wait(1, allowed_behind=IN_FLIGHT)
         self.wait(0)
-        for listener in self.listeners:
+        for listener in self.listeners[known:]:
             self.check_acknowledgement(listener)
 
     def new_listener(self, number, uris):
@@ -306,9 +305,7 @@ class StdioSession:
         while (sending := time.monotonic() < deadline) or answered < len(numbers):
             while sending and len(numbers) - answered < IN_FLIGHT:
                 number, method, params = next(requests)
-                os.write(
-                    self.input, orjson.dumps(message(number, method, params | {"_meta": ENVELOPE})) + b"\n"
-                )
+                os.write(self.input, orjson.dumps(message(number, method, params | {"_meta": ENVELOPE})) + b"\n")
                 numbers.append(number)
             ready, _, _ = select.select([self.output], [], [], PATIENCE)
             if not (chunk := ready and os.read(self.output, 65536)):

@@ -109,9 +109,7 @@ def python_versions(python, *packages):
 
 
 def our_versions():
-    versions = (
-        MCP_CLUSTER.exists() and find_spec("mcp_cluster") and python_versions(sys.executable, "mcp-cluster")
-    )
+    versions = MCP_CLUSTER.exists() and find_spec("mcp_cluster") and python_versions(sys.executable, "mcp-cluster")
     commit = output_of("git", "describe", "--always", "--dirty")
     return f"{versions}, commit {commit}" if versions and commit else versions
 
@@ -138,7 +136,7 @@ class Contender:
     publisher: Callable = relay_publisher
     ready: Callable = accepts
     crowd: type = Crowd
-    warm_up: float = 0.3  # seconds of load before anything is measured
+    jit: bool = False  # needs a long warm-up
 
 
 CONTENDERS = {
@@ -153,7 +151,7 @@ CONTENDERS = {
         partial(python_command, PEER_PYTHON, "fast_mcp"),
         partial(python_versions, PEER_PYTHON, "fastmcp"),
     ),
-    "typescript": Contender("TypeScript SDK", node_command, node_versions, warm_up=4),
+    "typescript": Contender("TypeScript SDK", node_command, node_versions, jit=True),
     "nchan": Contender("Nchan", nchan_command, nchan_versions, nchan_publisher, crowd=NchanCrowd),
     "bare": Contender(
         "bare", partial(python_command, sys.executable, "bare"), partial(python_versions, sys.executable)
@@ -168,7 +166,7 @@ class Running:
     shape: Shape
     tree: Tree
     port: int
-    warm_up: float
+    warm_up: float  # seconds of requests before any is measured; shorter paths get a share
     seconds: float  # the length of one sample
 
     def publisher(self):
@@ -193,19 +191,8 @@ def started(name, shape, cores):
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         bus_port = free_port()
-        options = [
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            bus_port,
-            "--save",
-            "",
-            "--dir",
-            scratch,
-            "--loglevel",
-            "warning",
-        ]
-        stack.enter_context(Tree([REDIS, *options], load_core)).wait_until(partial(accepts, bus_port))
+        options = ["--bind", "127.0.0.1", "--port", bus_port, "--dir", scratch, "--logfile", os.devnull]
+        stack.enter_context(Tree([REDIS, "--save", "", *options], load_core)).wait_until(partial(accepts, bus_port))
 
         for inherited in [key for key in os.environ if key.startswith("MCP_")]:
             del os.environ[inherited]

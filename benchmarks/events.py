@@ -13,7 +13,7 @@ import orjson
 import redis
 
 from benchmarks.client import Caller, Crowd, HttpSession, bearer
-from benchmarks.contenders import MCP_CLUSTER
+from benchmarks.contenders import CONTENDERS, MCP_CLUSTER
 from benchmarks.processes import PATIENCE, Failure, Remote, expect
 from benchmarks.requests import STRIDE, doc, requests
 from benchmarks.servers.shape import BARRED, CHANNEL, SERVER
@@ -29,32 +29,32 @@ def item(name):
 def check_hook(server):
     barred = HttpSession(server.port, bearer(BARRED))
     request = barred.encode(0, "subscriptions/listen", {"notifications": {"resourceSubscriptions": [SHARED]}})
-    _, frame = barred.round_trip(
-        request, lambda lines: next(line for line in lines if line.startswith(b"data:"))
-    )
+    _, frame = barred.round_trip(request, lambda lines: next(line for line in lines if line.startswith(b"data:")))
     honoured = orjson.loads(frame[5:])["params"]["notifications"].get("resourceSubscriptions", [])
     expect(honoured, [], "the URIs of a barred user")
 
 
-def warm_listens(server, publish):
-    """Warm the paths that open and notify. The crowds are small, so they leave little memory to reuse."""
-    names = count()
+def opening_costs(server, crowd, subscriptions):
+    """CPU and memory of each listen after the first tenth, which pays for what is set up only once."""
+    first = len(subscriptions) // 10
+    crowd.listen(subscriptions[:first])
+    cpu, memory = server.tree.cpu(), server.tree.memory()
+    crowd.listen(subscriptions[first:])
+    rest = len(subscriptions) - first
+    return {"open": (server.tree.cpu() - cpu) / rest, "memory": (server.tree.memory() - memory) / rest}
 
-    def step():
-        uri = item(f"warm{next(names)}")
-        with closing(server.crowd()) as crowd:
-            crowd.listen((n, [uri]) for n in range(50))
-            publish(uri)
-            crowd.hear(crowd.listeners, [uri])
 
-    server.repeat(step, server.warm_up)
+def open_and_close(server, subscriptions):
+    with closing(server.crowd()) as crowd:
+        return opening_costs(server, crowd, subscriptions)
 
 
 def fan_out(server, listeners, groups=1, uris=1, burst=1, opening=False):
-    """Listeners fall into groups, each with `uris` URIs. An event changes `burst` URIs of one group."""
+    """Listeners fall into groups (0: one each) of `uris` URIs. An event changes `burst` URIs of one group."""
     groups = groups or listeners
     tree, publish, events = server.tree, server.publisher(), count()
     topics = [[item(f"{group}-{n}") for n in range(uris)] for group in range(groups)]
+    subscriptions = [(n, topics[n % groups]) for n in range(listeners)]
 
     def step():
         event = next(events)
@@ -67,13 +67,14 @@ def fan_out(server, listeners, groups=1, uris=1, burst=1, opening=False):
 
     if server.shape.hook:
         check_hook(server)
-    if opening:
-        warm_listens(server, publish)
+    cold = {}
+    if opening and CONTENDERS[server.name].jit:
+        # The warm-up leaves a large heap that later listeners would fill unseen, so memory comes first.
+        cold["memory"] = open_and_close(server, subscriptions)["memory"]
+        server.repeat(lambda: open_and_close(server, subscriptions[:500]), server.warm_up / 4)
     with closing(server.crowd()) as crowd:
-        cpu, memory = tree.cpu(), tree.memory()
-        crowd.listen((n, topics[n % groups]) for n in range(listeners))
-        opened = {"open": (tree.cpu() - cpu) / listeners, "memory": (tree.memory() - memory) / listeners}
-        server.repeat(step, server.warm_up / 2)
+        opened = opening_costs(server, crowd, subscriptions) | cold
+        server.repeat(step, server.warm_up / 4)
         while True:
             crowd.check_silence()
             cpu = tree.cpu()
@@ -92,7 +93,7 @@ def watched(server, step, listeners=1):
         def sample():
             return step(publish, lambda: crowd.hear(crowd.listeners[:1], [SHARED]))
 
-        server.repeat(sample, server.warm_up / 2)
+        server.repeat(sample, server.warm_up / 4)
         while True:
             values = server.repeat(sample, server.seconds)
             crowd.check_silence()
@@ -149,9 +150,7 @@ def batch_publish(server, batch):
 
 def shell_publish(server):
     raw = f"import os, redis; redis.from_url(os.environ['MCP_REDIS_URL']).publish({CHANNEL!r}, {SHARED!r})"
-    command = (
-        [MCP_CLUSTER, "publish", SERVER, SHARED] if server.name == "ours" else [sys.executable, "-c", raw]
-    )
+    command = [MCP_CLUSTER, "publish", SERVER, SHARED] if server.name == "ours" else [sys.executable, "-c", raw]
 
     def step(publish, heard):
         start = time.monotonic()
@@ -258,9 +257,7 @@ def cluster(server, listeners):
 
         def sample():
             start = time.monotonic()
-            stale, arrivals = zip(
-                *everywhere(lambda: publish(SHARED, *map(item, range(listeners)))), strict=True
-            )
+            stale, arrivals = zip(*everywhere(lambda: publish(SHARED, *map(item, range(listeners)))), strict=True)
             return {"stale": sum(stale), "cost": (max(arrivals) - start) * 1000}
 
         server.tree.wait_until(lambda: subscribers() >= parts)

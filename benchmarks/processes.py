@@ -23,7 +23,10 @@ class Failure(Exception):
 
 def expect(got, wanted, what):
     if got != wanted:
-        raise Failure(f"{what}: wanted {wanted!r:.300}, got {got!r:.300}")
+        got, wanted = repr(got), repr(wanted)
+        alike = next((n for n, pair in enumerate(zip(got, wanted, strict=False)) if pair[0] != pair[1]), 0)
+        start = max(alike - 150, 0)
+        raise Failure(f"{what}: wanted {wanted[start:]:.300}, got {got[start:]:.300}")
 
 
 def free_port():
@@ -66,6 +69,8 @@ class Tree:
     def __exit__(self, kind, error, trace):
         self.members = self.find_members()
         self.signal(signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # any whose parent has died
         self.process.wait()
         with self.log:
             self.log.seek(0)

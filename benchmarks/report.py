@@ -21,9 +21,7 @@ METHOD = (
 
 def machine():
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    model = next(
-        (line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine()
-    )
+    model = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
     memory = psutil.virtual_memory().total / 2**30
     return {
         "date": date.today().isoformat(),
@@ -74,11 +72,7 @@ def judge(row, result, medians, earlier):
         case Within(times, scenario, contender):
             goal = f"at most {times:g}× {scenario or contender}"
             source = next((each for each in earlier if each["scenario"] == scenario), result)
-            if (
-                ours
-                and (scenario or result["scenario"]) == source["scenario"]
-                and contender in source["figures"]
-            ):
+            if ours and (scenario or result["scenario"]) == source["scenario"] and contender in source["figures"]:
                 factor = ours / source["figures"][contender]["median"]
                 met = factor <= times
                 remarks.append(f"{factor:.2f}×")

@@ -11,6 +11,8 @@ from benchmarks.processes import Failure, Remote
 from benchmarks.scenarios import SCENARIOS
 
 SAMPLE_SECONDS = 0.5
+WARM_UP_SECONDS = 0.3
+JIT_WARM_UP_SECONDS = 8  # on one core, the cost of a request in Node falls for about this long
 QUICK = 10  # how many times smaller and shorter a quick run is
 
 
@@ -27,7 +29,7 @@ def samples(name, contender, quick, cores):
     if scenario.shape.jwt:
         os.environ["BENCH_PUBLIC_KEY"] = tokens.public_key()
     with started(contender, scenario.shape, cores) as (tree, port):
-        warm_up = CONTENDERS[contender].warm_up / pace
+        warm_up = (JIT_WARM_UP_SECONDS if CONTENDERS[contender].jit else WARM_UP_SECONDS) / pace
         server = Running(contender, scenario.shape, tree, port, warm_up, SAMPLE_SECONDS / pace)
         yield from scenario.job(server, **scenario.sizes)
 
@@ -43,9 +45,7 @@ def run(name, contenders, rounds, quick, cores):
                 if contender in failures:
                     continue
                 if contender not in alive:
-                    alive[contender] = stack.enter_context(
-                        closing(Remote(samples, name, contender, quick, cores))
-                    )
+                    alive[contender] = stack.enter_context(closing(Remote(samples, name, contender, quick, cores)))
                 try:
                     alive[contender].ask()
                     for metric, value in alive[contender].answer().items():

@@ -91,9 +91,7 @@ MAIN = {
         {"listeners": 5000, "opening": True},
         fresh=True,
     ),
-    "own-uri": fan_out(
-        "an event, {listeners:,} listeners each on its own URI", Faster(4), listeners=5000, groups=0
-    ),
+    "own-uri": fan_out("an event, {listeners:,} listeners each on its own URI", Faster(4), listeners=5000, groups=0),
     "burst": fan_out(
         "a frame, in a burst of {burst} URIs to {listeners:,} listeners",
         Faster(2.5),
@@ -122,11 +120,7 @@ ALSO = {
     "asgi": variant("a frame, under plain uvicorn", 1.4, transport="asgi"),
     "publish": Scenario(
         events.single_publish,
-        (
-            Row(
-                "a blocking publish, elapsed (bare is redis-py's PUBLISH)", goal=Within(1.5, contender="bare")
-            ),
-        ),
+        (Row("a blocking publish, elapsed (bare is redis-py's PUBLISH)", goal=Within(1.5, contender="bare")),),
         ("ours", "bare"),
     ),
     "batch": Scenario(
@@ -134,7 +128,6 @@ ALSO = {
         (Row("a batch of {batch:,} URIs, until the last is heard", "ms", AtMost(1000)),),
         WITH_BARE,
         {"batch": 100_000},
-        slow=PYTHON_PEERS,
     ),
     "unwanted": Scenario(
         events.unwanted,
@@ -156,17 +149,11 @@ ALSO = {
         ("ours", "bare"),
     ),
     "frames-1500": fan_out(ONE_URI, None, EVERYONE, slow=PYTHON_PEERS, listeners=1500),
-    "frames-15000": fan_out(
-        ONE_URI, Within(FLAT, "frames-1500"), EVERYONE, slow=PYTHON_PEERS, listeners=15_000
-    ),
+    "frames-15000": fan_out(ONE_URI, Within(FLAT, "frames-1500"), EVERYONE, slow=PYTHON_PEERS, listeners=15_000),
     "beside-1500": request(READ_BESIDE, requests.doc, slow=PEERS, listeners=1500),
-    "beside-15000": request(
-        READ_BESIDE, requests.doc, Within(FLAT, "beside-1500"), slow=PEERS, listeners=15_000
-    ),
+    "beside-15000": request(READ_BESIDE, requests.doc, Within(FLAT, "beside-1500"), slow=PEERS, listeners=15_000),
     "among-1000": request(READ_AMONG, requests.doc, slow=PEERS, resources=1000),
-    "among-10000": request(
-        READ_AMONG, requests.doc, Within(FLAT, "among-1000"), slow=PEERS, resources=10_000
-    ),
+    "among-10000": request(READ_AMONG, requests.doc, Within(FLAT, "among-1000"), slow=PEERS, resources=10_000),
     "page-1000": request(LAST_OF, LAST_PAGE, None, OURS, resources=1000),
     "page-10000": request(LAST_OF, LAST_PAGE, Within(FLAT, "page-1000"), OURS, resources=10_000),
     "p99": Scenario(
@@ -191,9 +178,7 @@ ALSO = {
     "def": request("a read from a def handler", requests.doc, None, (*OURS, *PYTHON_PEERS), blocking=True),
     "stdio": request("a read on stdio", requests.doc, transport="stdio"),
     "blob": request("a read of a 4 MB blob", requests.blob, blob_bytes=4_000_000),
-    "database": request(
-        "the last page of {rows:,} rows in SQLite", LAST_PAGE, None, OURS, resources=0, rows=20_000
-    ),
+    "database": request("the last page of {rows:,} rows in SQLite", LAST_PAGE, None, OURS, resources=0, rows=20_000),
     "text": request("a read of {text_bytes:,} bytes of text", requests.doc, text_bytes=64_000),
     "item": request("a read through a template, each URI new", requests.item),
     "rooms": fan_out(
@@ -202,7 +187,9 @@ ALSO = {
         listeners=2000,
         groups=100,
     ),
-    "wide": fan_out("a frame, {listeners:,} listeners with {uris} URIs each", listeners=300, uris=100),
+    "wide": fan_out(
+        "a frame, {listeners:,} listeners with {uris} URIs each", slow=PYTHON_PEERS, listeners=300, uris=100
+    ),
 }
 
 SCENARIOS = MAIN | ALSO

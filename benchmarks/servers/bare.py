@@ -36,9 +36,7 @@ async def listen(request, receive, send):
     wanted = request["params"]["notifications"]
     tail = orjson.dumps(request["id"]) + b"}}}\n\n"
     head = FRAME % (b"subscriptions/acknowledged", b'"notifications":' + orjson.dumps(wanted))
-    await send(
-        {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
-    )
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
     await send({"type": "http.response.body", "body": head + tail, "more_body": True})
     transport = send.__self__.transport
     for uri in wanted["resourceSubscriptions"]:

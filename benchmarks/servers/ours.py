@@ -54,9 +54,7 @@ async def token_is_user(token: str) -> Identity:
 
 
 async def members(self, after: str | None, limit: int) -> list[ResourceMember]:
-    rows = database.execute(
-        "SELECT id, name FROM rows WHERE id > ? ORDER BY id LIMIT ?", (after or "", limit)
-    )
+    rows = database.execute("SELECT id, name FROM rows WHERE id > ? ORDER BY id LIMIT ?", (after or "", limit))
     return [ResourceMember(key=key, variables={"id": key}, name=name) for key, name in rows]
 
 
@@ -97,10 +95,7 @@ doc_handler = read_doc_blocking if shape.blocking else read_doc
 catalog = [
     resource("item", read_item, uri_template="bench://items/{id}", **hooks),
     *(resource(f"doc{n}", doc_handler, uri=f"bench://docs/{n}") for n in range(shape.resources)),
-    *(
-        resource(f"t{n}", read_item, uri_template=f"bench://tables/t{n}/{{id}}")
-        for n in range(shape.templates)
-    ),
+    *(resource(f"t{n}", read_item, uri_template=f"bench://tables/t{n}/{{id}}") for n in range(shape.templates)),
 ]
 if BLOB:
     catalog.append(resource("blob", read_blob, "application/octet-stream", uri="bench://blob"))

@@ -1,0 +1,225 @@
+"""From a Server class to its Catalog."""
+
+import inspect
+import re
+import typing
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from mcp_cluster.catalog import describe
+from mcp_cluster.catalog.describe import COMMON, CONTENT, Fields
+from mcp_cluster.catalog.faults import CompileError, Faults
+from mcp_cluster.catalog.injection import Injector, Offer, Plan
+from mcp_cluster.catalog.model import Catalog, PromptEntry, ResourceEntry, ToolEntry
+from mcp_cluster.catalog.routing import RouteError, Router
+from mcp_cluster.catalog.schemas import InputShape, OutputShape
+from mcp_cluster.declare.components import Described, Prompt, Resource, Server, Tool, parsed_template
+from mcp_cluster.declare.metadata import CacheHint
+from mcp_cluster.declare.naming import name_of
+from mcp_cluster.protocol.jsonrpc import Json
+from mcp_cluster.protocol.template import Template
+
+C = TypeVar("C", bound=Described)
+E = TypeVar("E")
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+# A hook under the wrong name would never run, and so let everybody in.
+_MISSPELLED_HOOKS = {"should_register": "shouldRegister", "authorise": "authorize"}
+
+
+def compile_server(server: type[Server]) -> Catalog:
+    """Check a server's declaration and freeze it. A CompileError lists every fault."""
+    if not (isinstance(server, type) and issubclass(server, Server)):
+        raise CompileError(repr(server), ["Pass a subclass of Server: the class, not an instance."])
+    faults = Faults()
+    catalog = _Compiler(server, faults).compile()
+    if faults.found:
+        raise CompileError(server.__name__, faults.found)
+    return catalog
+
+
+def _by_key(entries: dict[str, E]) -> Mapping[str, E]:
+    return MappingProxyType(dict(sorted(entries.items())))
+
+
+class _Compiler:
+    def __init__(self, server: type[Server], faults: Faults) -> None:
+        self._server = server
+        self._faults = faults
+        self._injector = Injector(self._checked(server, "services", describe.sequence) or (), faults)
+        self._router: Router[ResourceEntry] = Router()
+
+    def compile(self) -> Catalog:
+        server = self._server
+        info = self._listing(server, {**COMMON, "version": ("version", describe.name)})
+        self._checked(server, "instructions", describe.text)
+        self._checked(server, "list_changed", describe.flag)
+        self._checked(server, "resource_subscriptions", describe.flag)
+        for hook in ("shouldRegister", "authorize"):
+            if hasattr(server, hook):
+                self._faults.add(server, f"{hook} has no effect on a server. Put it on its items' base class.")
+        resources = [self._resource(cls) for cls in self._classes("resources", Resource)]
+        prompts = [self._prompt(cls) for cls in self._classes("prompts", Prompt)]
+        tools = [self._tool(cls) for cls in self._classes("tools", Tool)]
+        return Catalog(
+            server=server,
+            name=info["name"],
+            info=info,
+            cache=self._cache(server),
+            resources=_by_key({e.listing["uri"]: e for e in resources if "uri" in e.listing}),
+            templates=_by_key({e.template.text: e for e in resources if e.template}),
+            prompts=_by_key({entry.name: entry for entry in prompts}),
+            tools=_by_key({entry.name: entry for entry in tools}),
+            router=self._router,
+            providers=tuple(self._injector.providers.values()),
+        )
+
+    def _checked(self, cls: type, attribute: str, check: describe.Check) -> Any:
+        with self._faults.of(cls):
+            return describe.optional(check, attribute, getattr(cls, attribute))
+        return None
+
+    def _cache(self, cls: type) -> CacheHint:
+        return self._checked(cls, "cache", describe.cache) or CacheHint()
+
+    def _listing(self, cls: type[Described], fields: Fields) -> Json:
+        self._checked(cls, "name", describe.name)
+        values = {key: self._checked(cls, attribute, check) for key, (attribute, check) in fields.items()}
+        return describe.present(name=str(name_of(cls)), **values)
+
+    def _classes(self, attribute: str, base: type[C]) -> Iterator[type[C]]:
+        named: dict[str, type] = {}
+        for cls in self._checked(self._server, attribute, describe.sequence) or ():
+            if not (isinstance(cls, type) and issubclass(cls, base)):
+                self._faults.add(self._server, f"{attribute} takes subclasses of {base.__name__}, not {cls!r}.")
+                continue
+            name = str(name_of(cls))
+            if named.get(name) is cls:
+                self._faults.add(cls, f"is in {attribute} twice. Remove one.")
+                continue
+            if name in named:
+                self._faults.add(cls, f"has the name {name!r}, as {named[name].__name__} does. Rename one.")
+            named[name] = cls
+            yield cls
+
+    def _common(self, cls: type[Described], fields: Fields, offer: Offer) -> dict[str, Any]:
+        """The fields of an Entry."""
+        plan = self._injector.plan_method
+        handle = plan(cls, "handle", offer)
+        if handle is None:
+            self._faults.add(cls, "needs a handle method.")
+        for wrong, right in _MISSPELLED_HOOKS.items():
+            if hasattr(cls, wrong) and not hasattr(cls, right):
+                self._faults.add(cls, f"{wrong} would never be called. Rename it to {right}.")
+        # Hooks also run for lists, where there are no values.
+        names = (*offer.always, *offer.sometimes)
+        for_hooks = Offer(sometimes=names, lists=offer.lists)
+        hooks = tuple(filter(None, (plan(cls, hook, for_hooks) for hook in ("shouldRegister", "authorize"))))
+        constructor = self._injector.plan_constructor(cls)
+        providers = [provider for each in (*hooks, constructor) if each for _, provider in each.services]
+        listing = self._listing(cls, fields)
+        return {
+            "cls": cls,
+            "name": listing["name"],
+            "listing": listing,
+            "cache": self._cache(cls),
+            "constructor": constructor,
+            "handle": handle or Plan("handle", "function"),
+            "hooks": hooks,
+            "hooks_block": all(hook.style == "function" for hook in hooks)
+            and not any(provider.per_request for provider in providers),
+            "complete": plan(cls, "complete", Offer()),
+            "argument_names": frozenset(names),
+        }
+
+    def _resource(self, cls: type[Resource]) -> ResourceEntry:
+        uri = self._checked(cls, "uri", describe.text) or ""
+        pattern = self._checked(cls, "uri_template", describe.text) or ""
+        if bool(uri) == bool(pattern):
+            self._faults.add(cls, "needs exactly one of uri and uri_template.")
+        template: Template | None = None
+        offer = Offer()
+        if pattern:
+            # Should the template be broken, its words still keep the handler's parameters from being faults too.
+            offer = Offer(always=re.findall(r"\w+", pattern))
+            with self._faults.of(cls):
+                template = parsed_template(pattern)
+                always = [name for name in template.variables if name not in template.optional]
+                offer = Offer(always, sorted(template.optional), template.exploded)
+                if hasattr(cls, "match"):  # Its author knows which variables it always finds.
+                    offer = Offer(template.variables, lists=template.exploded)
+        common = self._common(cls, {**COMMON, **CONTENT}, offer)
+        common["listing"] |= {"uriTemplate": pattern} if pattern else {"uri": uri}
+        entry = ResourceEntry(
+            **common,
+            template=template,
+            mime_type=common["listing"].get("mimeType"),
+            members=self._injector.plan_method(cls, "members", Offer(given={"after": None, "limit": None})),
+            converters={name: converter for _, name, converter in common["handle"].values if converter},
+        )
+        if pattern:
+            entry.listing.pop("size", None)
+        else:
+            for method in ("match", "members"):
+                if hasattr(cls, method):
+                    self._faults.add(cls, f"{method} needs a uri_template.")
+        self._route(cls, entry, uri)
+        return entry
+
+    def _route(self, cls: type[Resource], entry: ResourceEntry, uri: str) -> None:
+        unsafe = bool(self._checked(cls, "allow_unsafe_paths", describe.flag))
+        try:
+            if entry.template:
+                self._router.add_template(entry.template, entry, match=self._match(cls), allow_unsafe_paths=unsafe)
+            elif uri:
+                self._router.add_exact(uri, entry)
+        except RouteError as fault:
+            rival = f"clashes with {fault.other.cls.__name__}: " if isinstance(fault.other, ResourceEntry) else ""
+            self._faults.add(cls, f"{rival}{fault}")
+
+    def _match(self, cls: type[Resource]) -> Any:
+        match: Any = getattr(cls, "match", None)
+        if match is not None and not (
+            isinstance(inspect.getattr_static(cls, "match"), staticmethod | classmethod)
+            and not inspect.iscoroutinefunction(match)
+            and len(inspect.signature(match).parameters) == 1
+        ):
+            self._faults.add(cls, "match must be a @staticmethod or @classmethod, not async, that takes the URI.")
+        return match
+
+    def _prompt(self, cls: type[Prompt]) -> PromptEntry:
+        arguments = self._checked(cls, "arguments", describe.prompt_arguments) or []
+        required = [argument["name"] for argument in arguments if argument["required"]]
+        others = [argument["name"] for argument in arguments if not argument["required"]]
+        fields = {**COMMON, "arguments": ("arguments", describe.prompt_arguments)}
+        return PromptEntry(**self._common(cls, fields, Offer(required, others)), required=frozenset(required))
+
+    def _tool(self, cls: type[Tool[Any, Any]]) -> ToolEntry:
+        input_type, output_type = _type_arguments(cls)
+        input, output = InputShape(None, None), OutputShape(None, None)
+        with self._faults.of(cls):
+            input = InputShape(input_type, cls.input_schema)
+        with self._faults.of(cls):
+            output = OutputShape(output_type, cls.output_schema)
+        fields = {**COMMON, "annotations": ("annotations", describe.tool_annotations)}
+        common = self._common(cls, fields, Offer(given={"input": input_type}))
+        common["listing"] |= describe.present(inputSchema=input.schema, outputSchema=output.schema)
+        if not _TOOL_NAME.fullmatch(common["name"]):
+            self._faults.add(cls, "a tool's name takes 1 to 128 letters, digits, '_', '.' and '-'.")
+        return ToolEntry(**common, input=input, output=output)
+
+
+def _type_arguments(cls: type) -> list[Any]:
+    """The Input and Output of a tool, followed through any generic bases. None where there is none."""
+
+    def search(base: Any) -> list[Any]:
+        origin = typing.get_origin(base) or base
+        if origin is Tool:
+            return [*typing.get_args(base), None, None][:2]
+        bound = dict(zip(getattr(origin, "__parameters__", ()), typing.get_args(base), strict=False))
+        parents = vars(origin).get("__orig_bases__", origin.__bases__)
+        parent = next(each for each in parents if issubclass(typing.get_origin(each) or each, Tool))
+        return [bound.get(each) if isinstance(each, TypeVar) else each for each in search(parent)]
+
+    return [None if each in (type(None), Any) else each for each in search(cls)]

@@ -1,0 +1,236 @@
+"""Where each parameter of a user's function gets its value. The first rule that fits decides:
+
+1. A type that the server provides gets that service, so no client value can take its place.
+2. `McpRequest` gets the request.
+3. The name of a URI variable, a prompt argument or a value that the runtime gives gets that value.
+4. Anything else needs a default.
+"""
+
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from mcp_cluster.catalog.faults import Faults
+from mcp_cluster.declare.request import McpRequest
+from mcp_cluster.declare.service import Service
+from mcp_cluster.protocol.errors import McpError, quoted
+
+Converter = Callable[[Any], Any]
+Style = Literal["function", "coroutine", "generator", "async generator"]
+
+_EMPTY = inspect.Parameter.empty
+_TEXT_TYPES = (_EMPTY, str, Any, object)
+_COLLECTIONS = (list, dict, Sequence, Mapping)
+
+
+class BadValue(McpError):
+    """A client's value that an `Annotated` conversion refused."""
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """The values that a function may take by name."""
+
+    always: Collection[str] = ()
+    sometimes: Collection[str] = ()
+    lists: Collection[str] = ()
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """Values made by the runtime, each with a type that also asks for it, or None."""
+
+
+@dataclass(slots=True, eq=False)
+class Plan:
+    name: str
+    style: Style
+    request: list[str] = field(default_factory=list)
+    services: list[tuple[str, "Provider"]] = field(default_factory=list)
+    values: list[tuple[str, str, Converter | None]] = field(default_factory=list)
+    """The parameter, the value's name, and its conversion."""
+    nones: dict[str, None] = field(default_factory=dict)
+
+    def bind(self, request: McpRequest | None, values: Mapping[str, Any]) -> dict[str, Any]:
+        arguments: dict[str, Any] = self.nones.copy()
+        for parameter in self.request:
+            arguments[parameter] = request
+        for parameter, name, converter in self.values:
+            if name in values:
+                arguments[parameter] = convert(converter, name, values[name]) if converter else values[name]
+        return arguments
+
+
+def convert(converter: Converter, name: str, value: object) -> Any:
+    try:
+        return converter(value)
+    except (ValueError, TypeError, ArithmeticError, LookupError):
+        raise BadValue(f"{quoted(value)} is not a valid {name}.") from None
+
+
+@dataclass(slots=True, eq=False)
+class Provider:
+    service: Service
+    make: Callable[..., Any]
+    """The factory. A generator has become a context manager."""
+    plan: Plan
+
+    @property
+    def per_request(self) -> bool:
+        return self.service.scope == "request"
+
+
+def style_of(function: Callable[..., Any]) -> Style:
+    if isinstance(function, type):
+        return "function"
+    # A decorator's plain wrapper hides what it wraps, and may itself be what makes it async.
+    layers = (function, inspect.unwrap(function))
+    if any(map(inspect.isasyncgenfunction, layers)):
+        return "async generator"
+    if any(map(inspect.iscoroutinefunction, layers)):
+        return "coroutine"
+    return "generator" if any(map(inspect.isgeneratorfunction, layers)) else "function"
+
+
+def _split_optional(annotation: Any) -> tuple[Any, bool]:
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        others = [each for each in typing.get_args(annotation) if each is not type(None)]
+        if len(others) == 1:
+            return others[0], True
+    return annotation, False
+
+
+class Injector:
+    """Plans the calls of one server."""
+
+    def __init__(self, services: Sequence[Service | type], faults: Faults) -> None:
+        self._faults = faults
+        self._declared: dict[Any, Service] = {}
+        self._planning: list[Any] = []
+        self.providers: dict[Any, Provider] = {}
+        """Each comes after those that it needs."""
+        for each in services:
+            service = Service(each) if isinstance(each, type) else each
+            if not isinstance(service, Service) or not callable(service.factory or service.provides):
+                faults.add("services", f"{each!r} must be a class, or Service(Type, factory).")
+            elif service.scope not in ("worker", "request"):
+                faults.add(service.provides, f"scope must be 'worker' or 'request', not {service.scope!r}.")
+            elif self._declared.setdefault(service.provides, service) != service:
+                faults.add(service.provides, "is provided twice in services. Remove one.")
+        for provides in self._declared:
+            self._provider(provides)
+
+    def plan_method(self, owner: type, name: str, offer: Offer) -> Plan | None:
+        declared = inspect.getattr_static(owner, name, None)
+        if declared is None:
+            return None
+        function = getattr(owner, name)
+        if not callable(function):
+            self._faults.add(owner, f"{name} must be a method.")
+            return None
+        return self._plan(owner, name, function, offer, skip=int(inspect.isfunction(declared)))
+
+    def plan_constructor(self, owner: type) -> Plan | None:
+        plan = self._plan(owner, "__init__", owner, Offer())
+        return plan if plan.request or plan.services or plan.nones else None
+
+    def _provider(self, provides: Any) -> Provider | None:
+        if provides in self._planning:
+            circle = " -> ".join(getattr(each, "__name__", str(each)) for each in [*self._planning, provides])
+            self._faults.add(provides, f"services need each other in a circle ({circle}). Break it.")
+            return None
+        if provides not in self.providers:
+            service = self._declared[provides]
+            make = service.factory or provides
+            self._planning.append(provides)
+            plan = self._plan(provides, "its factory", make, Offer())
+            self._planning.pop()
+            if service.scope == "worker" and (plan.request or any(p.per_request for _, p in plan.services)):
+                self._faults.add(provides, "outlives the request that it asks for. Give it scope='request'.")
+            if inspect.isasyncgenfunction(make):
+                make = asynccontextmanager(make)
+            elif inspect.isgeneratorfunction(make):
+                make = contextmanager(make)
+            self.providers[provides] = Provider(service, make, plan)
+        return self.providers[provides]
+
+    def _plan(self, owner: object, name: str, function: Callable[..., Any], offer: Offer, skip: int = 0) -> Plan:
+        plan = Plan(name, style_of(function))
+        try:
+            parameters = list(inspect.signature(function).parameters.values())[skip:]
+        except ValueError:  # a built-in class
+            parameters = []
+        for parameter in parameters:
+            try:
+                if parameter.kind is parameter.VAR_KEYWORD:
+                    rest = {*offer.always, *offer.sometimes} - {each.name for each in parameters}
+                    plan.values += [(each, each, None) for each in sorted(rest)]
+                elif parameter.kind is not parameter.VAR_POSITIONAL:
+                    self._fill(plan, parameter, self._annotation(function, parameter), offer)
+            except ValueError as fault:
+                self._faults.add(owner, f"parameter {parameter.name!r} of {name} {fault}")
+        return plan
+
+    def _annotation(self, function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+        if parameter.annotation is _EMPTY:
+            return _EMPTY
+        source = inspect.unwrap(function.__init__ if isinstance(function, type) else function)  # type: ignore[misc]
+        module = getattr(source, "__globals__", None) or vars(sys.modules[function.__module__])
+        known = {getattr(each, "__name__", ""): each for each in (McpRequest, *self._declared)}
+        holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+        try:
+            return typing.get_type_hints(holder, known | module, include_extras=True)["it"]
+        except Exception as error:
+            raise ValueError(f"has a type that cannot be found ({error}). Import it at the module's top.") from None
+
+    def _fill(self, plan: Plan, parameter: inspect.Parameter, annotation: Any, offer: Offer) -> None:
+        name = parameter.name
+        kind, takes_none = _split_optional(annotation)
+        given = next((key for key, wanted in offer.given.items() if wanted is not None and wanted == kind), name)
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            if parameter.default is _EMPTY:
+                raise ValueError("is positional-only. Remove the / after it.")
+        elif any(kind == provides for provides in self._declared):
+            if provider := self._provider(kind):
+                plan.services.append((name, provider))
+        elif kind is McpRequest:
+            plan.request.append(name)
+        elif given in offer.given:
+            plan.values.append((name, given, None))
+        elif name in offer.always or name in offer.sometimes:
+            plan.values.append((name, name, _converter(name, kind, name in offer.lists)))
+            if name not in offer.always and parameter.default is _EMPTY:
+                if not takes_none:
+                    raise ValueError(f"may be absent there. Give it a default: `{name}: str | None = None`.")
+                plan.nones[name] = None
+        elif name == "request" and kind is _EMPTY:
+            plan.request.append(name)
+        elif parameter.default is _EMPTY:
+            names = ", ".join([*offer.always, *offer.sometimes, *offer.given]) or "there are none here"
+            raise ValueError(
+                f"has no source. Use the name of a value ({names}), annotate it as McpRequest, or add its type to "
+                "the server's services."
+            )
+
+
+def _converter(name: str, kind: Any, is_list: bool) -> Converter | None:
+    if typing.get_origin(kind) is Annotated:
+        inner, *extras = typing.get_args(kind)
+        if converters := [extra for extra in extras if callable(extra)]:
+            return converters[-1]  # type: ignore[no-any-return]
+        if not all(isinstance(extra, str) for extra in extras):
+            raise ValueError("has no conversion in its Annotated. Put a function there: `Annotated[int, int]`.")
+        kind, _ = _split_optional(inner)
+    if is_list and kind is not str:
+        holds_text = all(each in _TEXT_TYPES for each in typing.get_args(kind))
+        if kind in _TEXT_TYPES or ((typing.get_origin(kind) or kind) in _COLLECTIONS and holds_text):
+            return None
+    elif not is_list and getattr(kind, "__supertype__", kind) in _TEXT_TYPES:
+        return None
+    wanted = getattr(kind, "__name__", str(kind))
+    raise ValueError(
+        f"arrives as {'list[str]' if is_list else 'str'}, and an annotation alone converts nothing. Declare that "
+        f"type, or name a conversion: `{name}: Annotated[{wanted}, {wanted}]`."
+    )

@@ -1,0 +1,134 @@
+"""A tool's input and output: their JSON Schemas, and the checks that hold values to them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import orjson
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from mcp_cluster.protocol import json
+from mcp_cluster.protocol.jsonrpc import Json
+
+_HEADER_KEYWORD = "x-mcp-header"
+_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_FAULTS_SHOWN = 10
+
+
+class InvalidValue(ValueError):
+    """Its message says where, in words fit for the client."""
+
+
+def _describe(faults: list[tuple[Any, str]]) -> InvalidValue:
+    lines = (f"{'.'.join(map(str, path)) or 'value'}: {message}"[:300] for path, message in faults[:_FAULTS_SHOWN])
+    return InvalidValue("; ".join(lines))
+
+
+def _walk(schema: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Json]]:
+    if isinstance(schema, dict):
+        yield path, schema
+    if isinstance(schema, dict | list):
+        for key, child in schema.items() if isinstance(schema, dict) else enumerate(schema):
+            yield from _walk(child, (*path, str(key)))
+
+
+def _explicit_validator(attribute: str, schema: Json) -> Any:
+    import jsonschema  # slow to import, and few servers need it
+    from referencing import Registry
+
+    default = None if "$schema" in schema else jsonschema.Draft202012Validator
+    dialect: Any = jsonschema.validators.validator_for(schema, default)  # type: ignore[arg-type]
+    if dialect is None:
+        raise ValueError(f"{attribute} names an unknown $schema. Leave it out to use 2020-12.")
+    try:
+        dialect.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise ValueError(f"{attribute} is not a valid JSON Schema: {error.message}.") from None
+    for _, part in _walk(schema):
+        if isinstance(target := part.get("$ref"), str) and not target.startswith("#"):
+            raise ValueError(f"{attribute} refers to {target!r}, which is never fetched. Move it into $defs.")
+    return dialect(schema, registry=Registry())
+
+
+class _Shape:
+    def __init__(self, attribute: str, kind: Any, explicit: Any, mode: Any) -> None:
+        self.kind = kind
+        self.schema: Json | None = None
+        self._validator = None
+        self._adapter: TypeAdapter[Any] | None = None
+        if explicit is not None:
+            if not isinstance(explicit, Mapping):
+                raise ValueError(f"{attribute} must be a mapping, not {explicit!r}.")
+            self.schema = schema = orjson.loads(json.dumps(explicit))
+            self._validator = _explicit_validator(attribute, schema)
+        if kind is not None:
+            try:
+                self._adapter = TypeAdapter(kind)
+                self.schema = self.schema or self._adapter.json_schema(mode=mode)
+            except PydanticUserError as error:
+                cause = error.message.split(". ")[0]
+                raise ValueError(f"{kind!r} has no JSON Schema ({cause}). Use a model or a dataclass.") from None
+        if self.schema and "$ref" in self.schema and "type" not in self.schema:  # a recursive model
+            self.schema["type"] = "object"
+
+    def _check_explicit(self, value: object) -> None:
+        if self._validator is not None and (error := next(self._validator.iter_errors(value), None)):
+            raise _describe([(error.absolute_path, error.message)])
+
+
+class InputShape(_Shape):
+    def __init__(self, kind: Any, explicit: Any) -> None:
+        super().__init__("input_schema", kind, explicit, "validation")
+        self.schema = self.schema or {"type": "object", "properties": {}}
+        if self.schema.get("type") != "object":
+            raise ValueError("the input must be an object. Use a model, a dataclass, or a schema of type 'object'.")
+        self.mirrored = self._find_mirrored(self.schema)
+        """The path in the arguments that each HTTP header repeats."""
+
+    def load(self, arguments: Json) -> Any:
+        self._check_explicit(arguments)
+        if self._adapter is None:
+            return arguments
+        try:
+            # In JSON mode a strict model still takes its dates as text.
+            return self._adapter.validate_json(orjson.dumps(arguments))
+        except ValidationError as error:
+            raise _describe([(fault["loc"], fault["msg"]) for fault in error.errors()]) from None
+
+    @staticmethod
+    def _find_mirrored(schema: Json) -> dict[str, tuple[str, ...]]:
+        mirrored: dict[str, tuple[str, ...]] = {}
+        for path, part in _walk(schema):
+            if _HEADER_KEYWORD not in part:
+                continue
+            name = part[_HEADER_KEYWORD]
+            if not isinstance(name, str) or not _TOKEN.fullmatch(name):
+                raise ValueError(f"{_HEADER_KEYWORD} must be a valid header name, not {name!r}.")
+            reachable = path and len(path) % 2 == 0 and set(path[::2]) == {"properties"}
+            if not reachable or part.get("type") not in ("string", "integer", "boolean"):
+                raise ValueError(
+                    f"{_HEADER_KEYWORD} {name!r} must be on a property of type string, integer or boolean, with no "
+                    "union, array or $ref above it."
+                )
+            if mirrored.setdefault(f"mcp-param-{name.lower()}", path[1::2]) != path[1::2]:
+                raise ValueError(f"{_HEADER_KEYWORD} {name!r} is used twice. Rename one.")
+        return mirrored
+
+
+class OutputShape(_Shape):
+    def __init__(self, kind: Any, explicit: Any) -> None:
+        super().__init__("output_schema", kind, explicit, "serialization")
+        # A dataclass checks nothing when it is made. Only a wrapper's configuration can ask for a check of one.
+        self._checker = kind and TypeAdapter(tuple[kind], config=ConfigDict(revalidate_instances="always"))
+
+    def dump(self, value: object) -> bytes:
+        if self._adapter is None:
+            encoded = json.dumps(value)
+        else:
+            [value] = self._checker.validate_python((value,))
+            encoded = self._adapter.dump_json(value, by_alias=True, warnings="error")
+            if b"null" in encoded or b"NaN" in encoded or b"Infinity" in encoded:
+                json.require_finite(value)
+        if self._validator is not None:
+            self._check_explicit(orjson.loads(encoded))
+        return encoded

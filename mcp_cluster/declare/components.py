@@ -1,0 +1,69 @@
+"""The classes that users subclass.
+
+Each may define `handle`, `shouldRegister` and `authorize`, as `def` or `async def`. Their parameters are the user's to
+choose, so the bases do not declare them.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from mcp_cluster.declare.metadata import CacheHint, ContentAnnotations, Icon, PromptArgument, ToolAnnotations
+from mcp_cluster.declare.service import Service
+from mcp_cluster.protocol.template import Template
+
+Input = TypeVar("Input", default=None)
+Output = TypeVar("Output", default=None)
+
+parsed_template = cache(Template)
+
+
+class Described:
+    name: str | None = None
+    title: str | None = None
+    description: str | None = None
+    icons: Sequence[Icon] = ()
+    meta: Mapping[str, Any] | None = None
+    cache: CacheHint = CacheHint()
+
+
+class Resource(Described):
+    """Content at one `uri`, or a family of it at a `uri_template`, which may also `complete` and list `members`."""
+
+    uri: str = ""
+    uri_template: str = ""
+    mime_type: str | None = None
+    size: int | None = None
+    annotations: ContentAnnotations | None = None
+    allow_unsafe_paths: bool = False
+
+    @classmethod
+    def uriFor(cls, /, **variables: object) -> str:
+        if cls.uri_template:
+            return parsed_template(cls.uri_template).uri_for(variables, match=getattr(cls, "match", None))
+        if variables:
+            raise ValueError(f"{cls.__name__} has a fixed URI, so it takes no variables.")
+        return cls.uri
+
+
+class Prompt(Described):
+    arguments: Sequence[PromptArgument] = ()
+
+
+class Tool(Described, Generic[Input, Output]):
+    input_schema: Mapping[str, Any] | None = None
+    output_schema: Mapping[str, Any] | None = None
+    annotations: ToolAnnotations | None = None
+
+
+class Server(Described):
+    version: str = "1.0.0"
+    instructions: str | None = None
+    resources: Sequence[type[Resource]] = ()
+    prompts: Sequence[type[Prompt]] = ()
+    tools: Sequence[type[Tool[Any, Any]]] = ()
+    services: Sequence[Service | type] = ()
+    list_changed: bool = False
+    resource_subscriptions: bool = False

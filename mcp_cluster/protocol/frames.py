@@ -1,0 +1,57 @@
+"""The bytes of a listen stream.
+
+A notification is cut in two where the subscription id goes. The head depends only on the topic, and the tail only
+on the listener, so neither is encoded again at delivery.
+"""
+
+from dataclasses import dataclass
+
+import orjson
+
+from mcp_cluster.protocol.jsonrpc import Json, RequestId, encode_notification, encode_result
+from mcp_cluster.protocol.meta import END_REASON, SUBSCRIPTION_ID
+
+UPDATED = "notifications/resources/updated"
+ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+
+_CLOSING = b"}}}"
+
+
+@dataclass(frozen=True, slots=True)
+class Framing:
+    """How a transport marks off one message from the next."""
+
+    before: bytes
+    after: bytes
+    keep_alive: bytes
+
+    def frame(self, message: bytes) -> bytes:
+        return self.before + message + self.after
+
+
+SSE = Framing(b"data: ", b"\n\n", b":\n\n")
+LINES = Framing(b"", b"\n", b"")
+
+
+class ListenFrames:
+    __slots__ = ("framing", "id", "tail")
+
+    def __init__(self, framing: Framing, id: RequestId) -> None:
+        self.framing = framing
+        self.id = id
+        self.tail = orjson.dumps(id) + _CLOSING + framing.after
+
+    def head(self, method: str, params: Json) -> bytes:
+        whole = encode_notification(method, {**params, "_meta": {SUBSCRIPTION_ID: 0}})
+        return self.framing.before + whole[: -len(_CLOSING) - 1]
+
+    def opening(self, honoured: Json) -> bytes:
+        return self.head(ACKNOWLEDGED, {"notifications": honoured}) + self.tail
+
+    def ending(self, reason: str) -> bytes:
+        result = {"resultType": "complete", "_meta": {SUBSCRIPTION_ID: self.id, END_REASON: reason}}
+        last = self.framing.frame(encode_result(self.id, result))
+        if self.framing is LINES:
+            # On a shared channel there is no stream to close.
+            last += self.head("notifications/cancelled", {"requestId": self.id, "reason": reason}) + self.tail
+        return last

@@ -1,0 +1,55 @@
+"""JSON for values that users supply."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Set
+from decimal import Decimal
+from enum import Enum
+
+import orjson
+
+
+def plain(value: object) -> object:
+    """Turn one level of a value that an encoder does not know into one that it does."""
+    if dump := getattr(value, "model_dump", None):
+        return dump(mode="json", by_alias=True)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Set | tuple):
+        return list(value)
+    if isinstance(value, Decimal):
+        return str(value)
+    raise TypeError(f"{type(value).__name__} cannot be encoded")
+
+
+def require_finite(value: object) -> None:
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if item is None or isinstance(item, str | int):
+            continue
+        if isinstance(item, float):
+            if not math.isfinite(item):
+                raise ValueError(f"JSON cannot carry {item}")
+        elif isinstance(item, Mapping):
+            waiting.extend(item.values())
+        elif isinstance(item, list | tuple | Set):
+            waiting.extend(item)
+        elif dump := getattr(item, "model_dump", None):
+            waiting.append(dump())
+        elif dataclasses.is_dataclass(item):
+            waiting.extend(getattr(item, field.name) for field in dataclasses.fields(item))
+        elif isinstance(item, Enum):
+            waiting.append(item.value)
+
+
+def dumps(value: object) -> bytes:
+    encoded = orjson.dumps(value, plain, orjson.OPT_NON_STR_KEYS)
+    # orjson writes NaN and the infinities as null.
+    if b"null" in encoded:
+        require_finite(value)
+    return encoded
+
+
+def fragment(value: object) -> orjson.Fragment:
+    return orjson.Fragment(dumps(value))

@@ -1,0 +1,48 @@
+"""The contract that the memory bus and the Redis bus share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+class Receiver(Protocol):
+    """Hears one channel, on the event loop."""
+
+    def receive(self, changes: list[Any], sent_at: float) -> None:
+        """Take changes as JSON decodes them. Raising, for a change that cannot be read, causes a resync."""
+
+    def resync(self, reason: str) -> None:
+        """Assume that everything has changed."""
+
+
+@dataclass
+class Follower:
+    """A worker, as the bus sees it."""
+
+    id: str
+    receivers: Mapping[str, Receiver]
+    describe: Callable[[], str]
+    """What `Bus.workers` shows of this worker."""
+    on_state: Callable[[Exception | None], None]
+    """Called with None when the bus is joined, and with the cause whenever an attempt fails."""
+    epoch: str = ""
+    """It changes whenever the bus may have lost stored records."""
+
+
+class Bus(Protocol):
+    """Each blocking call is one attempt that raises a PublishError, and is safe from any thread."""
+
+    def send(self, channel: str, payloads: Sequence[bytes]) -> None:
+        """Once this returns, every follower of the channel will receive the payloads or resync."""
+
+    def write(self, records: Mapping[str, Mapping[str, str | None]], ttl: float) -> None:
+        """Set fields of named records, removing those that are None, and restart the records' lifetimes."""
+
+    def read(self, names: Sequence[str]) -> list[dict[str, str]]:
+        """The fields of each record. One that is missing has none."""
+
+    def workers(self) -> dict[str, tuple[int, str]]:
+        """By id: the seconds since each worker's last heartbeat, and its description."""
+
+    async def follow(self, follower: Follower) -> None:
+        """Register the follower's channels and feed it, through any outage, until cancelled."""

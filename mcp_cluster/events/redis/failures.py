@@ -1,0 +1,41 @@
+"""Redis's errors, sorted into those worth retrying and those that need a person."""
+
+import ssl
+
+from redis import exceptions
+
+from mcp_cluster.events.errors import BusRefusedError, BusUnavailableError, PublishError
+from mcp_cluster.events.redis.url import Address, RedisUrl, show
+
+ACL_RULES = "~mcp:* &mcp:* +@read +@write +@pubsub +@scripting +@connection +info +time +cluster|slots"
+
+_PERMISSION = f"denies this user a command, key or channel. Grant it `{ACL_RULES}`"
+_PASSWORD = "refused the user name or password. Check MCP_REDIS_URL"
+_FULL = "is full: it has reached its maxmemory"
+
+# Inside a script, most errors lose their class and keep only their words.
+_REFUSALS: list[tuple[type[Exception] | tuple[()], tuple[str, ...], str]] = [
+    (exceptions.AuthenticationError, ("WRONGPASS", "NOAUTH", "without any password"), _PASSWORD),
+    (exceptions.NoPermissionError, ("NOPERM", "can't publish", "can't run this", "can't access", "ACL "), _PERMISSION),
+    (exceptions.OutOfMemoryError, ("OOM ", "'maxmemory'"), _FULL),
+    (ssl.SSLCertVerificationError, ("CERTIFICATE_VERIFY_FAILED",), "has a certificate that is not trusted"),
+    ((), ("unknown command", "Unknown Redis command"), "lacks a command. Use Redis 7 or later, or Valkey"),
+    ((), ("DB index", "Invalid Database"), "has no such database"),
+    ((), ("cluster support disabled",), "is not a cluster. Start MCP_REDIS_URL with redis://"),
+]
+
+
+def explain(error: Exception, address: Address, url: RedisUrl) -> PublishError:
+    if isinstance(error, PublishError):
+        return error
+    detail = str(error) or type(error).__name__
+    for options in (url.options, url.sentinel_options):
+        if options.get("password"):
+            detail = detail.replace(options["password"], "***")
+    where = f"Redis at {show(address)}"
+    if isinstance(error, exceptions.AskError) and url.topology != "cluster":
+        return BusRefusedError(f"{where} is a cluster. Start MCP_REDIS_URL with redis+cluster://.")
+    for kind, phrases, cause in _REFUSALS:
+        if isinstance(error, kind) or any(phrase in str(error) for phrase in phrases):
+            return BusRefusedError(f"{where} {cause}. ({detail})")
+    return BusUnavailableError(f"{where} is unavailable. ({type(error).__name__}: {detail})")

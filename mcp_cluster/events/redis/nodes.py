@@ -1,0 +1,66 @@
+"""Blocking connections to the nodes of a deployment, shared by threads."""
+
+import os
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import redis.connection
+from redis.exceptions import RedisError, ResponseError
+
+from mcp_cluster.events.redis.url import Address, RedisUrl
+
+Command = Sequence[str | bytes | int]
+
+NODE_ERRORS = (RedisError, OSError)
+
+
+def make_connection(
+    flavour: ModuleType, address: Address, tls: bool, options: dict[str, Any], timeout: float, protocol: int
+) -> Any:
+    """One raw connection, which neither retries nor reconnects behind its owner's back."""
+    host, port = address
+    options = {**options, "socket_timeout": timeout, "socket_connect_timeout": timeout, "protocol": protocol}
+    if not port:
+        return flavour.UnixDomainSocketConnection(path=host, **options)
+    return (flavour.SSLConnection if tls else flavour.Connection)(host=host, port=port, **options)
+
+
+class Nodes:
+    def __init__(self, url: RedisUrl, options: dict[str, Any], timeout: float) -> None:
+        self._tls = url.tls
+        self._options = options
+        self._timeout = timeout
+        self._idle: dict[Address, list[Any]] = {}
+
+    def run(self, address: Address, commands: Sequence[Command]) -> list[Any]:
+        """Send the commands in one round trip."""
+        try:
+            connection = self._idle[address].pop()
+        except (KeyError, IndexError):
+            pass
+        else:
+            if connection.pid == os.getpid():
+                try:
+                    return self._exchange(address, connection, commands)
+                except redis.ConnectionError:
+                    # It was closed while idle. Every command here is safe to repeat.
+                    self._idle[address].clear()
+        connection = make_connection(redis.connection, address, self._tls, self._options, self._timeout, 2)
+        return self._exchange(address, connection, commands)
+
+    def _exchange(self, address: Address, connection: Any, commands: Sequence[Command]) -> list[Any]:
+        reusable = False
+        try:
+            connection.send_packed_command(connection.pack_commands(commands))
+            replies = [connection.read_response() for _ in commands]
+            reusable = True
+            return replies
+        except ResponseError:
+            reusable = len(commands) == 1 and connection.is_connected
+            raise
+        finally:
+            if reusable:
+                self._idle.setdefault(address, []).append(connection)
+            else:
+                connection.disconnect()

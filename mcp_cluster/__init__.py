@@ -1,0 +1,61 @@
+"""An MCP runtime for many workers, whose listeners are never silently stale."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mcp_cluster.app import Mcp, McpApp
+    from mcp_cluster.catalog.compiler import compile_server
+    from mcp_cluster.catalog.faults import CompileError
+    from mcp_cluster.declare.components import Prompt, Resource, Server, Tool
+    from mcp_cluster.declare.input import InputRequest, InputRequiredResult
+    from mcp_cluster.declare.metadata import (
+        CacheHint,
+        Completion,
+        ContentAnnotations,
+        Icon,
+        PromptArgument,
+        ResourceMember,
+        ToolAnnotations,
+    )
+    from mcp_cluster.declare.request import Identity, McpRequest
+    from mcp_cluster.declare.response import McpResponse
+    from mcp_cluster.declare.service import Service
+    from mcp_cluster.events.errors import BusRefusedError, BusUnavailableError, PublishError, UnknownServerError
+    from mcp_cluster.protocol.errors import McpError, NotFound
+    from mcp_cluster.settings import ConfigurationError
+
+# Loaded at first use, so that a job that only publishes does not pay for a server.
+_HOMES = {
+    "app": "Mcp McpApp",
+    "catalog.compiler": "compile_server",
+    "catalog.faults": "CompileError",
+    "declare.components": "Prompt Resource Server Tool",
+    "declare.input": "InputRequest InputRequiredResult",
+    "declare.metadata": "CacheHint Completion ContentAnnotations Icon PromptArgument ResourceMember ToolAnnotations",
+    "declare.request": "Identity McpRequest",
+    "declare.response": "McpResponse",
+    "declare.service": "Service",
+    "events.errors": "BusRefusedError BusUnavailableError PublishError UnknownServerError",
+    "protocol.errors": "McpError NotFound",
+    "settings": "ConfigurationError",
+    "transport.jwt": "JwtVerifier",
+}
+
+__all__ = [
+    "BusRefusedError", "BusUnavailableError", "CacheHint", "CompileError", "Completion", "ConfigurationError",
+    "ContentAnnotations", "Icon", "Identity", "InputRequest", "InputRequiredResult", "Mcp", "McpApp", "McpError",
+    "McpRequest", "McpResponse", "NotFound", "Prompt", "PromptArgument", "PublishError", "Resource", "ResourceMember",
+    "Server", "Service", "Tool", "ToolAnnotations", "UnknownServerError", "compile_server",
+]  # fmt: skip
+
+if TYPE_CHECKING:
+    from mcp_cluster.transport.jwt import JwtVerifier as JwtVerifier
+else:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = found = getattr(import_module(f"{__name__}.{home}"), name)
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,194 @@
+"""`Mcp`: where servers are registered and changes are published.
+
+A job imports this too, so whatever only a worker needs is imported where it is used.
+"""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from mcp_cluster.declare.components import Server
+from mcp_cluster.declare.naming import name_of
+from mcp_cluster.declare.request import Identity
+from mcp_cluster.events.batch import Batch
+from mcp_cluster.events.change import CONTROL_CHANNEL, LIST_CHANGED, Change, channel_of
+from mcp_cluster.events.connect import open_bus
+from mcp_cluster.events.publisher import Publisher
+from mcp_cluster.events.revocation import revocation
+from mcp_cluster.protocol.uri import UriError, check_uri
+from mcp_cluster.settings import ConfigurationError, Settings, load_settings
+
+if TYPE_CHECKING:
+    from mcp_cluster.catalog.model import Catalog
+    from mcp_cluster.transport.auth import Identify, Verifier
+    from mcp_cluster.worker.asgi import AsgiApp, WebServer
+
+Target = type[Server] | str
+Uris = str | Iterable[str]
+
+_PATH = re.compile(r"(/[\w.~@:+=,-]+)*", re.ASCII)
+
+
+class McpApp:
+    """Keyword arguments override the `MCP_*` settings, which are read at first use."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.blocking = BlockingCalls(self)
+        self._overrides = settings
+        self._catalogs: dict[str, Catalog] = {}
+        self._web: dict[str, WebServer] = {}
+        self._local: dict[str, tuple[Catalog, Identity | None]] = {}
+        self._asgi: AsgiApp | None = None
+        self._publisher: Publisher | None = None
+        self._opening = threading.Lock()
+        self._batch: ContextVar[Batch | None] = ContextVar("batch", default=None)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return load_settings(**self._overrides)
+
+    def web(
+        self,
+        path: str,
+        server: type[Server],
+        *,
+        auth: Verifier | None = None,
+        identify: Identify | None = None,
+        scopes: Sequence[str] = (),
+        allow_anonymous: bool = False,
+        authorization_servers: Sequence[str] = (),
+    ) -> None:
+        """Serve over HTTP. With `auth` or `identify`, callers need an identity unless `allow_anonymous` is set."""
+        from mcp_cluster.transport.auth import AuthPolicy
+        from mcp_cluster.transport.routes import PROBES
+        from mcp_cluster.worker.asgi import WebServer
+
+        path = f"/{path.strip().strip('/')}".rstrip("/")
+        if not _PATH.fullmatch(path):
+            raise ConfigurationError(f"{path!r} is not a plain path, such as /mcp.")
+        if path in self._web or path in PROBES:
+            raise ConfigurationError(f"The path {path or '/'} is taken. Choose another.")
+        if self._asgi and self._asgi.worker:
+            raise ConfigurationError("The worker has started. Register every server before it does.")
+        policy = AuthPolicy(auth, identify, _words(scopes), allow_anonymous, _words(authorization_servers))
+        self._web[path] = WebServer(self._compile(server), policy)
+
+    def local(self, name: str, server: type[Server], *, identity: Identity | None = None) -> None:
+        """Serve on stdio, under `mcp-cluster stdio MODULE NAME`."""
+        if name in self._local:
+            raise ConfigurationError(f"The local name {name!r} is taken. Choose another.")
+        self._local[name] = self._compile(server), identity
+
+    def asgi(self) -> AsgiApp:
+        from mcp_cluster.worker.asgi import AsgiApp
+
+        self._asgi = self._asgi or AsgiApp(self.settings, self._web, self._open())
+        return self._asgi
+
+    def lifespan(self, host: object = None) -> AbstractAsyncContextManager[None]:
+        """For a host application that mounts `asgi()`, so that the worker starts with it."""
+        return self.asgi().running()
+
+    def batch(self) -> Batch:
+        return Batch(self._batch, self._open)
+
+    async def resourceUpdated(self, server: Target, *uris: Uris) -> None:
+        await self._publish(server, self._checked(uris))
+
+    async def resourcesChanged(self, server: Target) -> None:
+        await self._publish(server, [(LIST_CHANGED, "resources")])
+
+    async def promptsChanged(self, server: Target) -> None:
+        await self._publish(server, [(LIST_CHANGED, "prompts")])
+
+    async def toolsChanged(self, server: Target) -> None:
+        await self._publish(server, [(LIST_CHANGED, "tools")])
+
+    async def endStreams(self, subject: str) -> None:
+        """End this subject's streams, on every server and worker."""
+        await self._open().publish(CONTROL_CHANNEL, [revocation(subject)])
+
+    async def _publish(self, server: Target, changes: Sequence[Change]) -> None:
+        if channel := self._channel_now(server, changes):
+            await self._open().publish(channel, changes)
+
+    def _publish_blocking(self, server: Target, changes: Sequence[Change]) -> None:
+        if channel := self._channel_now(server, changes):
+            self._open().publish_blocking(channel, changes)
+
+    def _channel_now(self, server: Target, changes: Sequence[Change]) -> str | None:
+        """None if there is nothing to send yet."""
+        if not isinstance(server, str) and not (isinstance(server, type) and issubclass(server, Server)):
+            raise TypeError(f"The first argument must be a Server class or its name, not {server!r}.")
+        channel = channel_of(server if isinstance(server, str) else name_of(server))
+        if not changes:
+            return None
+        batch = self._batch.get()
+        return None if batch and batch.add(channel, changes) else channel
+
+    def _checked(self, given: Sequence[Uris]) -> list[str]:
+        if not given:
+            raise TypeError("resourceUpdated takes a server, and then at least one URI.")
+        uris = [uri for each in given for uri in ((each,) if isinstance(each, str) else each)]
+        longest = self.settings.max_uri_length
+        for uri in uris:
+            if not isinstance(uri, str):
+                raise TypeError(f"A URI must be a string, not {type(uri).__name__}.")
+            if len(uri) > longest:
+                raise UriError(f"The URI {uri[:60]!r}... is too long ({self.settings.limit('max_uri_length')}).")
+            check_uri(uri)
+        return uris
+
+    def _open(self) -> Publisher:
+        if self._publisher is None:
+            publisher = Publisher(open_bus(self.settings), self.settings.publish_timeout)
+            with self._opening:
+                self._publisher = self._publisher or publisher
+        return self._publisher
+
+    def _compile(self, server: type[Server]) -> Catalog:
+        from mcp_cluster.catalog.compiler import compile_server
+
+        compiled = compile_server(server)
+        catalog = self._catalogs.setdefault(channel_of(compiled.name), compiled)
+        if catalog.server is not server:
+            raise ConfigurationError(
+                f"{server.__name__} and {catalog.server.__name__} are both named {catalog.name!r}, so they would "
+                "share their events. Rename one."
+            )
+        return catalog
+
+
+class BlockingCalls:
+    """The same calls, for code that is not async."""
+
+    def __init__(self, app: McpApp) -> None:
+        self._app = app
+
+    def resourceUpdated(self, server: Target, *uris: Uris) -> None:
+        self._app._publish_blocking(server, self._app._checked(uris))
+
+    def resourcesChanged(self, server: Target) -> None:
+        self._app._publish_blocking(server, [(LIST_CHANGED, "resources")])
+
+    def promptsChanged(self, server: Target) -> None:
+        self._app._publish_blocking(server, [(LIST_CHANGED, "prompts")])
+
+    def toolsChanged(self, server: Target) -> None:
+        self._app._publish_blocking(server, [(LIST_CHANGED, "tools")])
+
+    def endStreams(self, subject: str) -> None:
+        self._app._open().publish_blocking(CONTROL_CHANNEL, [revocation(subject)])
+
+
+def _words(values: Sequence[str]) -> tuple[str, ...]:
+    return tuple(values.split() if isinstance(values, str) else values)
+
+
+Mcp = McpApp()

@@ -1,0 +1,55 @@
+"""The one access decision. Lists, reads, prompts, tools, completions, listens and deliveries all come here."""
+
+import logging
+from collections.abc import Sequence
+
+from mcp_cluster.catalog.injection import BadValue, Plan
+from mcp_cluster.catalog.model import Entry
+from mcp_cluster.declare.request import McpRequest
+from mcp_cluster.dispatch.call import Call
+from mcp_cluster.dispatch.failure import Throttle
+from mcp_cluster.dispatch.pools import finish
+from mcp_cluster.protocol.errors import NotFound
+
+log = logging.getLogger("mcp_cluster")
+
+_failures = Throttle()
+
+
+async def decide(call: Call, entry: Entry, request: McpRequest, hooks: Sequence[Plan] = ()) -> bool | None:
+    """True allows. None means that a hook failed, which denies too."""
+    try:
+        for hook in hooks or entry.hooks:
+            verdict = await call.run(entry, hook, request, request.uri_variables or request.arguments)
+            if verdict is False or verdict is None:
+                return False
+            if verdict is not True:
+                raise TypeError(f"{hook.name} must return True or False, not {type(verdict).__name__}.")
+    except (NotFound, BadValue):
+        return False
+    except Exception as error:
+        report_failure(entry, error)
+        return None
+    return True
+
+
+def report_failure(entry: Entry, error: BaseException) -> None:
+    if _failures.allows((entry, type(error))):
+        log.error("An access hook of %s failed, so access is denied.", entry.cls.__name__, exc_info=error)
+
+
+async def decide_each(call: Call, questions: Sequence[tuple[Entry, McpRequest]]) -> list[bool | None]:
+    async def decide_in_turn() -> list[bool | None]:
+        return [not entry.hooks or await decide(call, entry, request) for entry, request in questions]
+
+    def decide_in_thread() -> list[bool | None]:
+        call.may_block = True
+        try:
+            return finish(decide_in_turn())  # type: ignore[no-any-return]
+        finally:
+            call.may_block = False
+
+    guarded = [entry for entry, _ in questions if entry.hooks]
+    if guarded and all(entry.hooks_block for entry in guarded):
+        return await call.in_thread(decide_in_thread)  # type: ignore[no-any-return]
+    return await decide_in_turn()

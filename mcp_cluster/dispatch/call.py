@@ -1,0 +1,118 @@
+"""Running users' code: making services and instances, and keeping blocking functions off the event loop."""
+
+import contextvars
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+from mcp_cluster.catalog.injection import Plan, Provider
+from mcp_cluster.catalog.model import Entry
+from mcp_cluster.declare.request import McpRequest
+from mcp_cluster.declare.service import Service
+from mcp_cluster.dispatch.pools import TaskPool, ThreadCall, ThreadPool
+
+
+class Runtime:
+    """What every call on one worker shares."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = ThreadPool(threads)
+        self.tasks = TaskPool()
+        self.services: dict[Service, Any] = {}
+
+    async def start_services(self, providers: Iterable[Provider], stack: AsyncExitStack) -> None:
+        call = Call(self, None, stack)
+        call.may_block = True  # Nothing is served yet, and a factory may need the running loop.
+        for provider in providers:
+            if not provider.per_request and provider.service not in self.services:
+                self.services[provider.service] = await call.make(provider)
+
+
+class Call:
+    """One request's services, and the instance that its hooks and its handler share."""
+
+    __slots__ = ("_instance", "_instance_of", "_made", "_request", "_runtime", "_thread", "may_block", "stack")
+
+    def __init__(self, runtime: Runtime, request: McpRequest | None, stack: AsyncExitStack | None = None) -> None:
+        self._runtime = runtime
+        self._request = request
+        self._instance_of: McpRequest | None = None
+        self._made: dict[Provider, Any] | None = None
+        self._thread: ThreadCall | None = None
+        self.may_block = False
+        self.stack = stack
+        """Holds clean-ups. If there is one, the call's owner must `close`."""
+
+    async def run(self, entry: Entry, plan: Plan, request: McpRequest, values: Mapping[str, Any]) -> Any:
+        """A request is about one entry, so it also stands for the instance."""
+        if self._instance_of is not request:
+            arguments = await self._bind(entry.constructor, request, {}) if entry.constructor else None
+            self._instance = entry.cls(**arguments) if arguments else entry.cls()
+            self._instance_of = request
+        arguments = await self._bind(plan, request, values) if plan.services else plan.bind(request, values)
+        method = getattr(self._instance, plan.name)
+        if plan.style == "coroutine":
+            return await method(**arguments)
+        if plan.style != "function" or self.may_block:
+            return method(**arguments)
+        result = await self.in_thread(partial(method, **arguments))
+        return await result if inspect.isawaitable(result) else result
+
+    def in_thread(self, function: Callable[[], Any]) -> Awaitable[Any]:
+        self._thread = self._runtime.threads.start(function)
+        return self._thread.result
+
+    async def close(self, error: BaseException | None) -> None:
+        """Generators see the handler's error at their `yield`, so they can roll back."""
+        stack = self.stack
+        assert stack is not None
+
+        async def clean_up() -> None:
+            await stack.__aexit__(type(error) if error else None, error, error.__traceback__ if error else None)
+
+        if self._thread and not self._thread.ended:
+            # The request was cancelled, but its thread still uses the services.
+            self._thread.after = partial(self._runtime.tasks.submit, contextvars.copy_context(), clean_up)
+        else:
+            await clean_up()
+
+    async def _bind(self, plan: Plan, request: McpRequest | None, values: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = plan.bind(request, values)
+        for parameter, provider in plan.services:
+            if not provider.per_request:
+                arguments[parameter] = self._runtime.services[provider.service]
+                continue
+            if self._made is None:
+                self._made = {}
+            if provider not in self._made:
+                self._made[provider] = await self.make(provider)
+            arguments[parameter] = self._made[provider]
+        return arguments
+
+    async def make(self, provider: Provider) -> Any:
+        make = partial(provider.make, **await self._bind(provider.plan, self._request, {}))
+        style = provider.plan.style
+        if style == "coroutine":
+            return await make()
+        if style == "function":
+            on_loop = self.may_block or isinstance(provider.make, type)
+            return make() if on_loop else await self.in_thread(make)
+        stack = self.stack = self.stack or AsyncExitStack()
+        if style == "async generator":
+            return await stack.enter_async_context(make())
+        if self.may_block:
+            return stack.enter_context(make())
+        manager = make()
+
+        def enter() -> Any:
+            # Registered from the thread, so that a request cancelled meanwhile still cleans up.
+            service = manager.__enter__()
+            stack.push_async_exit(leave)
+            return service
+
+        async def leave(*outcome: Any) -> Any:
+            return await self.in_thread(partial(manager.__exit__, *outcome))
+
+        return await self.in_thread(enter)

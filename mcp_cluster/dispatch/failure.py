@@ -1,0 +1,33 @@
+"""Reporting faults in users' code."""
+
+import logging
+import secrets
+import time
+
+from mcp_cluster.protocol.errors import INTERNAL_ERROR, McpError
+
+log = logging.getLogger("mcp_cluster")
+
+_QUIET_TIME = 5.0
+
+
+def sanitised(what: str, error: BaseException) -> McpError:
+    """Log the exception, and give the client only a reference to that log entry."""
+    reference = secrets.token_hex(6)
+    log.error("%s failed (reference %s).", what, reference, exc_info=error, extra={"reference": reference})
+    return McpError(f"Internal error (reference {reference}).", INTERNAL_ERROR, {"reference": reference})
+
+
+class Throttle:
+    """For faults that repeat with every listener or event. Its keys must be few."""
+
+    def __init__(self, seconds: float = _QUIET_TIME) -> None:
+        self._seconds = seconds
+        self._quiet_until: dict[object, float] = {}
+
+    def allows(self, key: object) -> bool:
+        now = time.monotonic()
+        if now < self._quiet_until.get(key, 0):
+            return False
+        self._quiet_until[key] = now + self._seconds
+        return True

@@ -1,0 +1,84 @@
+"""subscriptions/listen"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+from mcp_cluster.catalog.injection import BadValue
+from mcp_cluster.catalog.model import ResourceEntry
+from mcp_cluster.declare.request import McpRequest
+from mcp_cluster.dispatch.access import decide_each
+from mcp_cluster.dispatch.call import Call
+from mcp_cluster.dispatch.gate import AccessGate
+from mcp_cluster.dispatch.site import Site, optional, required
+from mcp_cluster.dispatch.streams import Listener, Sink
+from mcp_cluster.protocol.errors import McpError
+from mcp_cluster.protocol.frames import UPDATED, ListenFrames
+from mcp_cluster.protocol.jsonrpc import Json
+from mcp_cluster.protocol.meta import LIST_FILTERS
+from mcp_cluster.protocol.uri import UriError
+
+
+def identify(site: Site, uri: str) -> tuple[ResourceEntry, dict[str, Any], Hashable] | None:
+    """None for any URI that could not be read."""
+    try:
+        return site.catalog.identify(uri)
+    except (UriError, BadValue):
+        return None
+
+
+@dataclass(slots=True)
+class Listen:
+    """An accepted request, which the transport opens on a sink of its own."""
+
+    site: Site
+    request: McpRequest
+    honoured: Json
+
+    def open(self, frames: ListenFrames, sink: Sink) -> Listener:
+        site = self.site
+        streams = site.shared.streams
+        listener = streams.open(site, self.request._caller, frames, sink, frames.opening(self.honoured))
+        for key, name in LIST_FILTERS.items():
+            if key in self.honoured and not listener.ended:
+                head = frames.head(f"notifications/{name}/list_changed", {})
+                streams.hub.subscribe(listener, (site, name), head, None)
+        for uri in self.honoured.get("resourceSubscriptions", ()):
+            self.follow(listener, uri)
+        return listener
+
+    def follow(self, listener: Listener, uri: str, *, announce: bool = False) -> None:
+        """Add a URI, and `announce` it if it may have changed already. Access is decided at each delivery."""
+        streams = self.site.shared.streams
+        head = listener.frames.head(UPDATED, {"uri": uri})
+        if not listener.ended and head not in listener.topics and (found := identify(self.site, uri)):
+            entry, variables, topic = found
+            gate = None
+            if entry.hooks:
+                gate = AccessGate(streams.gatekeeper, listener, head, entry, self.request._about(uri, variables))
+            streams.hub.subscribe(listener, topic, head, gate)
+        if announce and head in listener.topics:
+            streams.hub.touch(listener, head)
+
+    def unfollow(self, listener: Listener, uri: str) -> None:
+        if (head := listener.frames.head(UPDATED, {"uri": uri})) in listener.topics:
+            self.site.shared.streams.hub.unsubscribe(listener, head)
+
+
+async def listen(site: Site, call: Call, request: McpRequest) -> Listen:
+    settings, server = site.shared.settings, site.catalog.server
+    wanted = required(request._params, "notifications", dict)
+    uris = optional(wanted, "resourceSubscriptions", list)
+    if len(uris) > settings.max_uris_per_listen:
+        raise McpError(f"The listen names too many URIs ({settings.limit('max_uris_per_listen')}).")
+    for uri in uris:
+        if type(uri) is not str:
+            raise McpError('Each item of "resourceSubscriptions" must be a string.')
+        site.check_uri_length(uri)
+    honoured: Json = {key: True for key in LIST_FILTERS if optional(wanted, key, bool) and server.list_changed}
+    if uris and server.resource_subscriptions:
+        served = {uri: found for uri in uris if (found := identify(site, uri))}
+        questions = [(entry, request._about(uri, variables)) for uri, (entry, variables, _) in served.items()]
+        honoured["resourceSubscriptions"] = list(compress(served, await decide_each(call, questions)))
+    return Listen(site, request, honoured)

@@ -1,0 +1,72 @@
+"""The rows that a template lists from the application's own store."""
+
+from itertools import compress
+from typing import Any, cast
+
+import orjson
+
+from mcp_cluster.catalog import describe
+from mcp_cluster.catalog.injection import BadValue
+from mcp_cluster.catalog.model import Catalog, Entry, ResourceEntry
+from mcp_cluster.declare.components import Resource
+from mcp_cluster.declare.metadata import ResourceMember
+from mcp_cluster.declare.request import McpRequest
+from mcp_cluster.dispatch.access import decide, decide_each
+from mcp_cluster.dispatch.call import Call
+from mcp_cluster.dispatch.paging import Rows
+from mcp_cluster.protocol.uri import UriError
+
+
+class Members:
+    depends_on_caller = True
+
+    def __init__(self, catalog: Catalog, entry: ResourceEntry) -> None:
+        assert entry.template and entry.members
+        self.name = entry.template.text
+        self._catalog = catalog
+        self._entry = entry
+        self._uri_for = cast(type[Resource], entry.cls).uriFor
+        self._plan = entry.members
+        # `authorize` is asked about each row. It may well deny the template as a whole and allow some of them.
+        self._visibility = [hook for hook in entry.hooks if hook.name == "shouldRegister"]
+        self._inherited = describe.present(mimeType=entry.mime_type, icons=entry.listing.get("icons"))
+
+    async def fetch(self, call: Call, request: McpRequest, after: Any, limit: int) -> Rows:
+        entry = self._entry
+        whole = request._about("", {})
+        if self._visibility and not await decide(call, entry, whole, self._visibility):
+            return Rows((), (), None)
+        members = await call.run(entry, self._plan, whole, {"after": after, "limit": limit})
+        members = describe.sequence("The result of members", members)[:limit]
+        keys, listings = [], []
+        questions: list[tuple[Entry, McpRequest]] = []
+        for member in members:
+            self._check(member, after)
+            uri = self._uri_for(**member.variables)
+            try:
+                found = self._catalog.identify(uri)
+            except (UriError, BadValue):
+                continue  # It could not be read.
+            if found and found[0] is entry:
+                keys.append(member.key)
+                listings.append(self._listing(member, uri))
+                if entry.hooks:
+                    questions.append((entry, request._about(uri, found[1])))
+        if entry.hooks:
+            allowed = await decide_each(call, questions)
+            keys, listings = list(compress(keys, allowed)), list(compress(listings, allowed))
+        # Only an empty page is the end: a store may give fewer rows than were asked for.
+        return Rows(keys, listings, members[-1].key if members else None)
+
+    def _check(self, member: ResourceMember, after: Any) -> None:
+        describe.require(isinstance(member, ResourceMember), "Each row of members", "a ResourceMember", member)
+        describe.require(isinstance(member.key, str | int), "A member's key", "a string or an integer", member.key)
+        if member.key == after:
+            raise ValueError(f"{self._entry.cls.__name__}.members must give only the rows after the key `after`.")
+
+    def _listing(self, member: ResourceMember, uri: str) -> bytes:
+        listing = {"uri": uri, "name": uri, **self._inherited}
+        for key, (attribute, check) in describe.MEMBER.items():
+            if (value := getattr(member, attribute)) is not None:
+                listing[key] = check(attribute, value)
+        return orjson.dumps(listing)

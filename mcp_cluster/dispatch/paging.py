@@ -1,0 +1,116 @@
+"""The one paginator. A list is a row of sections, each sorted by key, and a cursor seals `[section, last key]`."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any, Protocol
+
+import orjson
+
+from mcp_cluster.catalog.model import Entry
+from mcp_cluster.declare.request import McpRequest
+from mcp_cluster.dispatch.access import decide_each
+from mcp_cluster.dispatch.call import Call
+from mcp_cluster.dispatch.seal import BrokenSeal
+from mcp_cluster.dispatch.site import Site
+from mcp_cluster.protocol.errors import McpError
+from mcp_cluster.protocol.jsonrpc import Json
+
+# Bounds one request's work when the caller may see few of very many rows. Such a page is short, or empty.
+_FETCHES_A_PAGE = 25
+
+
+@dataclass(slots=True)
+class Rows:
+    """The rows that the caller may see."""
+
+    keys: Sequence[Any]
+    listings: Sequence[bytes]
+    resume_after: Any
+    """The last key looked at, or None at the end of the section."""
+
+
+class Section(Protocol):
+    name: str
+    depends_on_caller: bool
+
+    async def fetch(self, call: Call, request: McpRequest, after: Any, limit: int) -> Rows: ...
+
+
+class Declared:
+    """The items that a server's classes declare."""
+
+    name = ""
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self._keys = list(entries)
+        self._entries = list(entries.values())
+        self._listings = [orjson.dumps(entry.listing) for entry in self._entries]
+        self.depends_on_caller = any(entry.hooks for entry in self._entries)
+
+    async def fetch(self, call: Call, request: McpRequest, after: Any, limit: int) -> Rows:
+        start = 0 if after is None else bisect_right(self._keys, after)
+        window = slice(start, start + limit)
+        keys, listings = self._keys[window], self._listings[window]
+        resume_after = keys[-1] if window.stop < len(self._keys) else None
+        if self.depends_on_caller:
+            questions = [(e, request._about(e.listing.get("uri", ""), {})) for e in self._entries[window]]
+            allowed = await decide_each(call, questions)
+            keys, listings = list(compress(keys, allowed)), list(compress(listings, allowed))
+        return Rows(keys, listings, resume_after)
+
+
+class Paginator:
+    def __init__(self, site: Site, field: str, sections: Sequence[Section]) -> None:
+        self._site = site
+        self._field = field
+        self._sections = sorted(sections, key=lambda section: section.name)
+        personal = any(section.depends_on_caller for section in sections)
+        self._scope = "private" if personal else site.catalog.cache.scope
+
+    async def __call__(self, call: Call, request: McpRequest) -> Json:
+        site = self._site
+        binding = site.binding("cursor", request)
+        start = ("", None)
+        if (cursor := request._params.get("cursor")) is not None:
+            try:
+                start = site.shared.sealer.open(cursor, binding)
+            except BrokenSeal as cause:
+                raise McpError(f"The cursor {cause}. List again without one.") from None
+        listings, position = await self._fill(call, request, *start)
+        result = {
+            self._field: orjson.Fragment(b"[%b]" % b",".join(listings)),
+            "ttlMs": site.catalog.cache.ttl_ms,
+            # A cursor is bound to its caller, so a signed-in caller's pages are of no use to others.
+            "cacheScope": "private" if request._caller.identity and (position or cursor) else self._scope,
+        }
+        if position:
+            result["nextCursor"] = site.shared.sealer.seal(position, binding, site.shared.settings.cursor_ttl)
+        return result
+
+    async def _fill(
+        self, call: Call, request: McpRequest, first_section: str, first_after: Any
+    ) -> tuple[list[bytes], tuple[str, Any] | None]:
+        """Look one visible row beyond the page, so that hidden items never cause a further one."""
+        size = self._site.shared.settings.page_size
+        listings: list[bytes] = []
+        last_shown = None
+        for section in self._sections:
+            if section.name < first_section:
+                continue
+            after = first_after if section.name == first_section else None
+            fetches = 0
+            while True:
+                rows = await section.fetch(call, request, after, size + 1)
+                if taken := min(size - len(listings), len(rows.keys)):
+                    listings += rows.listings[:taken]
+                    last_shown = section.name, rows.keys[taken - 1]
+                if taken < len(rows.keys):
+                    return listings, last_shown
+                if (after := rows.resume_after) is None:
+                    break
+                fetches += 1
+                if fetches >= _FETCHES_A_PAGE and not isinstance(section, Declared):
+                    return listings, (section.name, after)
+        return listings, None

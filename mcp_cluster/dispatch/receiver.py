@@ -1,0 +1,66 @@
+"""From the bus to the hub, for one server."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from mcp_cluster.dispatch.failure import Throttle
+from mcp_cluster.dispatch.listen import identify
+from mcp_cluster.dispatch.site import Site
+from mcp_cluster.events.change import LIST_CHANGED, SESSION
+from mcp_cluster.protocol.errors import quoted
+
+log = logging.getLogger("mcp_cluster.bus")
+
+
+class ServerReceiver:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._streams = site.shared.streams
+        self._warnings = Throttle(60)
+        self._resync_logs = Throttle(1)
+        self.other_kinds: dict[str, Callable[..., None]] = {SESSION: lambda *details: None}
+        """A worker without HTTP, on stdio, hears of sessions too, and has none."""
+        self.on_resync: list[Callable[[], None]] = []
+
+    def receive(self, changes: list[Any], sent_at: float) -> None:
+        site, announce = self._site, self._streams.hub.announce
+        server = site.catalog.server
+        if type(changes) is not list or type(sent_at) is not float:
+            raise ValueError("not a list of changes")
+        for change in changes:
+            if type(change) is str:
+                try:
+                    found = identify(site, change)
+                except Exception:
+                    if self._warnings.allows("match"):
+                        log.exception("Resolving the published URI %s failed.", quoted(change))
+                    self.resync("unreadable")
+                    continue
+                if found is None:
+                    site.shared.metrics.unmatched_events += 1
+                    self._warn("uri", "has no resource at the published URI %s.", quoted(change))
+                elif server.resource_subscriptions:
+                    announce(found[2], sent_at)
+                else:
+                    self._warn("flag", "cannot announce updates until it sets %s = True.", "resource_subscriptions")
+            elif change[0] != LIST_CHANGED:
+                self.other_kinds[change[0]](*change[1:])
+            elif server.list_changed:
+                announce((site, change[1]), sent_at)
+            else:
+                self._warn("list", "cannot announce list changes until it sets %s = True.", "list_changed")
+
+    def resync(self, reason: str) -> None:
+        listeners = [each for each in self._streams.listeners if each.server is self._site]
+        self._site.shared.metrics.resyncs[reason] += 1
+        if self._resync_logs.allows(reason):
+            fields = {"event": "resync", "server": self._site.catalog.name, "reason": reason}
+            log.warning("Resyncing %d streams of %s (%s).", len(listeners), fields["server"], reason, extra=fields)
+        self._streams.hub.resync(listeners)
+        for callback in self.on_resync:
+            callback()
+
+    def _warn(self, key: str, message: str, detail: str) -> None:
+        if self._warnings.allows(key):
+            log.warning(f"%s {message}", self._site.catalog.name, detail)

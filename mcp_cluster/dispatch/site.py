@@ -1,0 +1,69 @@
+"""What the method families work with."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mcp_cluster.catalog.model import Catalog
+from mcp_cluster.declare.request import McpRequest
+from mcp_cluster.dispatch.call import Runtime
+from mcp_cluster.dispatch.rate import RateLimiter
+from mcp_cluster.dispatch.seal import Sealer
+from mcp_cluster.dispatch.streams import Streams
+from mcp_cluster.dispatch.watchdog import Watchdog
+from mcp_cluster.metrics import Metrics
+from mcp_cluster.protocol.errors import McpError
+from mcp_cluster.settings import Settings
+
+_TYPE_NAMES = {str: "a string", dict: "an object", list: "an array", bool: "true or false"}
+
+
+@dataclass(slots=True)
+class Shared:
+    """One for each worker."""
+
+    settings: Settings
+    metrics: Metrics
+    runtime: Runtime
+    watchdog: Watchdog
+    sealer: Sealer
+    rates: RateLimiter
+    streams: Streams
+    in_flight: list[int] = field(default_factory=lambda: [0, 0])
+    """Ordinary requests, and listens that are being decided."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Site:
+    """One server on one worker."""
+
+    catalog: Catalog
+    channel: str
+    shared: Shared = field(repr=False)
+
+    def binding(self, purpose: str, request: McpRequest) -> list[str]:
+        return [purpose, self.channel, request.method, request._caller.subject]
+
+    def check_uri_length(self, uri: str) -> None:
+        settings = self.shared.settings
+        if len(uri) > settings.max_uri_length:
+            raise McpError(f"The URI is too long ({settings.limit('max_uri_length')}).")
+
+
+def required(params: dict[str, Any], name: str, kind: type) -> Any:
+    value = params.get(name)
+    if type(value) is not kind:
+        raise McpError(f'"{name}" must be {_TYPE_NAMES[kind]}.')
+    return value
+
+
+def optional(params: dict[str, Any], name: str, kind: type) -> Any:
+    """An absent or null parameter gives the empty value of its kind."""
+    return kind() if params.get(name) is None else required(params, name, kind)
+
+
+def optional_strings(params: dict[str, Any], name: str) -> dict[str, str]:
+    values: dict[str, str] = optional(params, name, dict)
+    for key, value in values.items():
+        if type(value) is not str:
+            raise McpError(f'Each value in "{name}" must be a string, and {key[:80]!r} is not.')
+    return values

@@ -1,0 +1,213 @@
+"""The open listen streams of a worker, from the acknowledgement to the end. Every end has a named reason."""
+
+import asyncio
+import logging
+import resource
+import time
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Literal, Protocol
+
+from mcp_cluster.declare.request import Caller
+from mcp_cluster.dispatch.gate import Gatekeeper
+from mcp_cluster.events.hub import Hub
+from mcp_cluster.events.mailbox import Mailbox
+from mcp_cluster.metrics import Metrics
+from mcp_cluster.protocol.errors import retry_later
+from mcp_cluster.protocol.frames import ListenFrames
+from mcp_cluster.settings import Settings
+
+log = logging.getLogger("mcp_cluster")
+
+Reason = Literal[
+    "disconnected",
+    "shutdown",
+    "bus-unavailable",
+    "write-timeout",
+    "token-expired",
+    "token-rejected",
+    "revoked",
+    "access-timeout",
+    "session-ended",
+    "replaced",
+]
+
+_SWEEP_INTERVAL = 0.25
+_SLICE = 256
+_ENDINGS_A_SECOND = 5000
+
+
+class Sink(Protocol):
+    """Where a listener's bytes go. It calls the listener's `pause`, `resume` and `lost`, and never raises."""
+
+    def open(self, listener: "Listener", first: bytes) -> None: ...
+
+    def write(self, data: bytes) -> None: ...
+
+    def close(self, last: bytes) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class Listener(Mailbox):
+    __slots__ = ("_expiry", "_sink", "_streams", "caller", "ended", "frames", "on_lost", "server")
+
+    def __init__(self, streams: "Streams", server: Hashable, caller: Caller, frames: ListenFrames, sink: Sink):
+        super().__init__(frames.tail, sink.write)
+        self._streams = streams
+        self._sink = sink
+        self._expiry: asyncio.TimerHandle | None = None
+        self.server = server
+        self.frames = frames
+        self.caller = caller if caller.identity else None
+        self.ended: Reason | None = None
+        self.on_lost: Callable[[], None] | None = None
+
+    def pause(self) -> None:
+        self.blocked = True
+        self._streams.stalled.setdefault(self, self._streams.now)
+
+    def resume(self) -> None:
+        if not self.ended:
+            self.blocked = False
+            self._streams.stalled.pop(self, None)
+            if self.pending:
+                self._streams.hub.wake(self)
+
+    def end(self, reason: Reason) -> None:
+        """Send the final result. What is pending goes first, unless the caller has lost the right to it."""
+        if self.ended:
+            return
+        owed = b""
+        if reason in ("shutdown", "bus-unavailable"):
+            self._streams.hub.settle(self)
+            owed = self.take()
+        self._stop(reason)
+        self.pause()  # The write deadline also bounds the last bytes.
+        self._sink.close(owed + self.frames.ending(reason))
+
+    def drop(self, reason: Reason) -> None:
+        """Cut the connection without a word."""
+        self._stop(reason)
+        self._sink.abort()
+        self.lost()
+
+    def lost(self) -> None:
+        self._stop("disconnected")
+        self._streams.forget(self)
+        on_lost, self.on_lost = self.on_lost, None
+        if on_lost:
+            on_lost()
+
+    def watch_expiry(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+            self._expiry = None
+        identity = self.caller and self.caller.identity
+        if identity and identity.expires_at is not None and not self.ended:
+            delay = max(0.0, identity.expires_at - time.time())
+            self._expiry = asyncio.get_running_loop().call_later(delay, self.end, "token-expired")
+
+    def _stop(self, reason: Reason) -> None:
+        if not self.ended:
+            self.ended = reason
+            self._streams.hub.remove(self)
+            self._streams.metrics.endings[reason] += 1
+            self.watch_expiry()
+
+
+def _room_in_file_limit() -> int:
+    """Listeners leave files for ordinary requests, the bus and the application."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 2**31 if limit == resource.RLIM_INFINITY else limit - min(limit // 4, 1000)
+
+
+class Streams:
+    def __init__(self, settings: Settings, metrics: Metrics, hub: Hub, gatekeeper: Gatekeeper) -> None:
+        self._settings = settings
+        self.metrics = metrics
+        self.hub = hub
+        self.gatekeeper = gatekeeper
+        self.capacity = min(settings.max_listeners, _room_in_file_limit())
+        self.listeners: dict[Listener, None] = {}
+        self.by_subject: dict[str, set[Listener]] = {}
+        self.stalled: dict[Listener, float] = {}
+        self.now = time.monotonic()
+        self.draining = False
+        self.bus_down_since: float | None = None
+
+    def check_room(self, caller: Caller) -> None:
+        settings = self._settings
+        if self.draining:
+            raise retry_later(503, "This worker is shutting down. Listen again.")
+        if self._bus_is_lost():
+            raise retry_later(503, "This worker has lost the event bus, so it could not notify you.", 5)
+        if len(self.listeners) >= self.capacity:
+            limit = settings.limit("max_listeners")
+            if self.capacity < settings.max_listeners:
+                limit = f"its open-file limit leaves room for {self.capacity}, below {limit}"
+            raise retry_later(503, f"This worker has too many listeners ({limit}).", 5)
+        if len(self.by_subject.get(caller.subject, ())) >= settings.max_listeners_per_subject:
+            raise retry_later(429, f"You have too many streams ({settings.limit('max_listeners_per_subject')}).", 5)
+
+    def open(self, server: Hashable, caller: Caller, frames: ListenFrames, sink: Sink, first: bytes) -> Listener:
+        """The caller subscribes the listener before it next awaits, so no event falls after the first bytes."""
+        self.check_room(caller)
+        listener = Listener(self, server, caller, frames, sink)
+        self.listeners[listener] = None
+        if caller.identity:
+            self.by_subject.setdefault(caller.subject, set()).add(listener)
+            listener.watch_expiry()
+        sink.open(listener, first)
+        return listener
+
+    def forget(self, listener: Listener) -> None:
+        self.listeners.pop(listener, None)
+        self.stalled.pop(listener, None)
+        if listener.caller and (others := self.by_subject.get(listener.caller.subject)):
+            others.discard(listener)
+            if not others:
+                del self.by_subject[listener.caller.subject]
+
+    def end_subject(self, subject: str) -> None:
+        for listener in list(self.by_subject.get(subject, ())):
+            listener.end("revoked")
+
+    async def end_all(self, reason: Reason, within: float) -> None:
+        """Staggered, so that the clients do not all come back at the same moment."""
+        listeners = list(self.listeners)
+        duration = min(within, len(listeners) / _ENDINGS_A_SECOND)
+        start = time.monotonic()
+        for done, some in enumerate(_slices(listeners, 50)):
+            await asyncio.sleep(start + duration * done * 50 / len(listeners) - time.monotonic())
+            for listener in some:
+                listener.end(reason)
+
+    async def keep_alive(self) -> None:
+        while True:
+            due = time.monotonic() + self._settings.keep_alive
+            for some in _slices(list(self.listeners), _SLICE):
+                for listener in some:
+                    if not listener.blocked and not listener.ended and listener.frames.framing.keep_alive:
+                        listener.write(listener.frames.framing.keep_alive)
+                await asyncio.sleep(0)
+            await asyncio.sleep(due - time.monotonic())
+
+    async def sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_INTERVAL)
+            self.now = time.monotonic()
+            overdue = self.now - self._settings.write_timeout - _SWEEP_INTERVAL
+            for listener in [listener for listener, since in self.stalled.items() if since < overdue]:
+                listener.drop("write-timeout")
+            self.gatekeeper.sweep()
+            if self._bus_is_lost() and (count := sum(not listener.ended for listener in self.listeners)):
+                log.error("Ending %d streams: the bus is still down (%s).", count, self._settings.limit("bus_grace"))
+                await self.end_all("bus-unavailable", within=2)
+
+    def _bus_is_lost(self) -> bool:
+        since = self.bus_down_since
+        return since is not None and time.monotonic() - since > self._settings.bus_grace
+
+
+def _slices(listeners: Sequence[Listener], size: int) -> Iterable[Sequence[Listener]]:
+    return (listeners[start : start + size] for start in range(0, len(listeners), size))

@@ -1,0 +1,60 @@
+"""An `initialize` client on a connection of its own, where the session can stay in memory."""
+
+import asyncio
+from collections.abc import Callable
+from itertools import count
+
+import orjson
+
+from mcp_cluster.declare.request import Caller
+from mcp_cluster.dispatch.dispatcher import Dispatcher
+from mcp_cluster.dispatch.listen import Listen
+from mcp_cluster.dispatch.streams import Listener, Sink
+from mcp_cluster.protocol.errors import INTERNAL_ERROR, McpError
+from mcp_cluster.protocol.frames import LINES
+from mcp_cluster.protocol.jsonrpc import Json
+from mcp_cluster.transport.legacy.translate import Session, SessionFrames, negotiate
+
+
+class LocalSession(Session):
+    _listen: Listen
+    listener: Listener | None = None
+
+    def __init__(self, dispatcher: Dispatcher, params: Json, send: Callable[[bytes], None]) -> None:
+        super().__init__(dispatcher, *negotiate(params))
+        self._send = send
+        self._uris: set[str] = set()
+        self._ids = count()
+        self._questions: dict[object, asyncio.Future[Json]] = {}
+
+    async def open(self, caller: Caller, sink: Sink) -> None:
+        self._listen = await self.listen(caller)
+        self.listener = self._listen.open(SessionFrames(LINES), sink)
+
+    async def subscribe(self, uri: str) -> None:
+        assert self.listener
+        self.check_room(len(self._uris | {uri}))
+        self._uris.add(uri)
+        self._listen.follow(self.listener, uri)
+
+    async def unsubscribe(self, uri: str) -> None:
+        assert self.listener
+        self._uris.discard(uri)
+        self._listen.unfollow(self.listener, uri)
+
+    async def ask(self, method: str, params: Json) -> Json:
+        settings = self._dispatcher.site.shared.settings
+        id = f"input-{next(self._ids)}"
+        answer = self._questions[id] = asyncio.Future[Json]()
+        self._send(orjson.dumps({"jsonrpc": "2.0", "id": id, "method": method, "params": params}))
+        try:
+            return await asyncio.wait_for(answer, settings.request_state_ttl)
+        except TimeoutError:
+            limit = settings.limit("request_state_ttl")
+            raise McpError(f"The client did not answer in time ({limit}).", INTERNAL_ERROR) from None
+        finally:
+            del self._questions[id]
+
+    def take_answer(self, message: Json) -> None:
+        if (answer := self._questions.get(message["id"])) and not answer.done():
+            answer.set_result(message)

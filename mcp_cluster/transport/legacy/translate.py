@@ -1,0 +1,184 @@
+"""An `initialize` client's requests, turned into current ones, and their results turned back."""
+
+import asyncio
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import orjson
+
+from mcp_cluster.declare.request import Caller, McpRequest, Notify
+from mcp_cluster.dispatch.dispatcher import LISTEN, Dispatcher, check_meta
+from mcp_cluster.dispatch.listen import Listen
+from mcp_cluster.dispatch.resources import UnknownResource
+from mcp_cluster.dispatch.site import optional, required
+from mcp_cluster.protocol import jsonrpc, meta
+from mcp_cluster.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, McpError, quoted
+from mcp_cluster.protocol.frames import Framing, ListenFrames
+from mcp_cluster.protocol.jsonrpc import Json, RequestId
+
+VERSIONS = ("2025-11-25", "2025-06-18")
+
+Ask = Callable[[str, Json], Awaitable[Json]]
+"""Sends a request to the client, and gives its whole response."""
+
+_RESOURCE_NOT_FOUND = -32002
+_MOST_ROUNDS = 32
+_FEATURES = {"elicitation": ("form", "url"), "sampling": ("tools", "context"), "roots": ()}
+
+
+def has_current_meta(message: Json) -> bool:
+    fields = message["params"].get("_meta") if "method" in message else None
+    return type(fields) is dict and meta.PROTOCOL_VERSION in fields
+
+
+def negotiate(params: Json) -> tuple[str, Json]:
+    """The version to speak, and those of the client's capabilities that input requests need."""
+    asked = required(params, "protocolVersion", str)
+    declared = optional(params, "capabilities", dict)
+    capabilities: Json = {
+        name: {feature: {} for feature in features if feature in declared[name]}
+        for name, features in _FEATURES.items()
+        if type(declared.get(name)) is dict
+    }
+    return asked if asked in VERSIONS else VERSIONS[0], capabilities
+
+
+class SessionFrames(ListenFrames):
+    """These streams have no acknowledgement, subscription id or final result."""
+
+    __slots__ = ()
+
+    def __init__(self, framing: Framing) -> None:
+        self.framing = framing
+        self.tail = framing.after
+
+    def head(self, method: str, params: Json) -> bytes:
+        return self.framing.before + jsonrpc.encode_notification(method, params)
+
+    def opening(self, honoured: Json) -> bytes:
+        return self.framing.keep_alive
+
+    def ending(self, reason: str) -> bytes:
+        return self.framing.keep_alive and b": %b\n\n" % reason.encode()
+
+
+class Session(ABC):
+    def __init__(self, dispatcher: Dispatcher, version: str, capabilities: Json) -> None:
+        self._dispatcher = dispatcher
+        self._capabilities = capabilities
+        self.version = version
+        self.log_level = "info"
+
+    @abstractmethod
+    async def subscribe(self, uri: str) -> None: ...
+
+    @abstractmethod
+    async def unsubscribe(self, uri: str) -> None: ...
+
+    async def set_log_level(self, level: str) -> None:
+        self.log_level = level
+
+    def check_room(self, subscriptions: int) -> None:
+        settings = self._dispatcher.site.shared.settings
+        if subscriptions > settings.max_uris_per_listen:
+            raise McpError(f"The session has too many subscriptions ({settings.limit('max_uris_per_listen')}).")
+
+    async def introduce(self, caller: Caller) -> Json:
+        found = await self._dispatch(0, "server/discover", {}, caller)
+        result = {key: found[key] for key in ("capabilities", "instructions") if key in found}
+        return {"protocolVersion": self.version, "serverInfo": found["_meta"][meta.SERVER_INFO], **result}
+
+    async def listen(self, caller: Caller, uri: str | None = None) -> Listen:
+        """For one URI, or else for the list changes that every such session gets."""
+        wanted: Json = dict.fromkeys(meta.LIST_FILTERS, True) if uri is None else {"resourceSubscriptions": [uri]}
+        listen: Listen = await self._dispatch(0, LISTEN, {"notifications": wanted}, caller)
+        return listen
+
+    async def answer(self, message: Json, caller: Caller, notify: Notify, ask: Ask) -> Json:
+        try:
+            return await self._answer(message["id"], message["method"], message["params"], caller, notify, ask)
+        except McpError as error:
+            if isinstance(error, UnknownResource):
+                error.code = _RESOURCE_NOT_FOUND
+            if error.code < 0:
+                error.status = 200  # To these clients, a 404 means that the session has ended.
+            raise
+
+    async def _answer(self, id: RequestId, method: str, params: Json, caller: Caller, notify: Notify, ask: Ask) -> Json:
+        subscribes = self._dispatcher.site.catalog.server.resource_subscriptions
+        if method == "resources/subscribe" and subscribes:
+            uri = required(params, "uri", str)
+            if not (await self.listen(caller, uri)).honoured["resourceSubscriptions"]:
+                raise UnknownResource(uri)
+            await self.subscribe(uri)
+        elif method == "resources/unsubscribe" and subscribes:
+            uri = required(params, "uri", str)
+            self._dispatcher.site.check_uri_length(uri)
+            await self.unsubscribe(uri)
+        elif method == "logging/setLevel":
+            if params.get("level") not in meta.LOG_LEVELS:
+                raise McpError(f'"level" must be one of {", ".join(meta.LOG_LEVELS)}.')
+            await self.set_log_level(params["level"])
+        elif method in (LISTEN, "server/discover"):
+            raise McpError(f"Revision {self.version} has no method {quoted(method)}.", METHOD_NOT_FOUND)
+        elif method != "ping":
+            result = await self._dispatch(id, method, params, caller, notify)
+            for _ in range(_MOST_ROUNDS):
+                if result["resultType"] == "complete":
+                    return _downgrade(method, result)
+                retry = {**params, "inputResponses": await _answers(result, ask)}
+                retry["requestState"] = result.get("requestState")
+                result = await self._dispatch(id, method, retry, caller, notify)
+            raise McpError(f"The handler asked for input more than {_MOST_ROUNDS} times.", INTERNAL_ERROR)
+        return {}
+
+    def _dispatch(
+        self, id: RequestId, method: str, params: Json, caller: Caller, notify: Notify | None = None
+    ) -> Awaitable[Any]:
+        params["_meta"] = {
+            **optional(params, "_meta", dict),
+            meta.PROTOCOL_VERSION: self.version,
+            meta.CLIENT_CAPABILITIES: self._capabilities,
+            meta.LOG_LEVEL: self.log_level,
+        }
+        check_meta(params)
+        return self._dispatcher.dispatch(McpRequest(id, method, params, caller, notify))
+
+
+def _plain(encoded: object) -> Any:
+    return orjson.loads(orjson.dumps(encoded))
+
+
+async def _answers(result: Json, ask: Ask) -> Json:
+    answers = {}
+    for key, request in _plain(result.get("inputRequests", {})).items():
+        params = request.get("params", {})
+        if params.get("mode") == "url":
+            params.setdefault("elicitationId", secrets.token_hex(8))
+        response = await ask(request["method"], params)
+        if "result" not in response:
+            refusal = quoted(response.get("error"))
+            raise McpError(f"The client did not answer {request['method']}: {refusal}", INTERNAL_ERROR)
+        answers[key] = response["result"]
+    if not answers:
+        await asyncio.sleep(0.25)  # The handler only wants to be called again.
+    return answers
+
+
+def _downgrade(method: str, result: Json) -> Json:
+    for key in ("resultType", "ttlMs", "cacheScope"):
+        result.pop(key, None)
+    del result["_meta"][meta.SERVER_INFO]
+    if not result["_meta"]:
+        del result["_meta"]
+    # These revisions allow only objects as structured output. The text block still carries any other value.
+    if method == "tools/list":
+        result["tools"] = _plain(result["tools"])
+        for tool in result["tools"]:
+            if tool.get("outputSchema", {}).get("type") != "object":
+                tool.pop("outputSchema", None)
+    elif "structuredContent" in result and not orjson.dumps(result["structuredContent"]).startswith(b"{"):
+        del result["structuredContent"]
+    return result

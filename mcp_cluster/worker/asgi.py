@@ -1,0 +1,161 @@
+"""The ASGI application. It starts its worker at the lifespan's start or, when mounted, at the first request."""
+
+import asyncio
+import logging
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import Context
+from dataclasses import dataclass
+from types import FrameType
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from mcp_cluster.catalog.model import Catalog
+from mcp_cluster.dispatch.failure import sanitised
+from mcp_cluster.events.publisher import Publisher
+from mcp_cluster.protocol import jsonrpc
+from mcp_cluster.protocol.errors import Refusal
+from mcp_cluster.settings import MEMORY_URL, ConfigurationError, Settings
+from mcp_cluster.transport.auth import Authenticator, AuthPolicy
+from mcp_cluster.transport.endpoint import Endpoint
+from mcp_cluster.transport.legacy.http import LegacyHttp
+from mcp_cluster.transport.legacy.store import SessionStore
+from mcp_cluster.transport.routes import Routes
+from mcp_cluster.worker.worker import Worker
+
+log = logging.getLogger("mcp_cluster")
+
+
+@dataclass(frozen=True, slots=True)
+class WebServer:
+    catalog: Catalog
+    policy: AuthPolicy
+
+
+class AsgiApp:
+    def __init__(self, settings: Settings, servers: Mapping[str, WebServer], publisher: Publisher) -> None:
+        """`servers` is read at the start, so it may grow until then."""
+        self._settings = settings
+        self._servers = servers
+        self._publisher = publisher
+        self._routes: Routes | None = None
+        self._life: asyncio.Task[None] | None = None
+        self.worker: Worker | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await (self._routes or self._start_for_request)(scope, receive, send)
+        elif scope["type"] == "lifespan":
+            await self._follow_lifespan(receive, send)
+        else:
+            await send({"type": "websocket.close"})
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._start()
+        life, stopping = self._life, self._stopping
+        try:
+            yield
+        finally:
+            stopping.set()
+            if life:
+                await life
+
+    async def _follow_lifespan(self, receive: Receive, send: Send) -> None:
+        phase = "startup"
+        await receive()
+        try:
+            async with self.running():
+                await send({"type": "lifespan.startup.complete"})
+                await receive()
+                phase = "shutdown"
+        except Exception as error:
+            if not isinstance(error, ConfigurationError):
+                log.exception("The worker's %s failed.", phase)
+            await send({"type": f"lifespan.{phase}.failed", "message": str(error)})
+        else:
+            await send({"type": "lifespan.shutdown.complete"})
+
+    async def _start_for_request(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            routes = await self._start()
+        except Exception as error:
+            refusal = Refusal(503, f"The MCP server could not start. {sanitised('Starting the worker', error).message}")
+            await Response(jsonrpc.encode_error(None, refusal), 503, media_type="application/json")(
+                scope, receive, send
+            )
+        else:
+            await routes(scope, receive, send)
+
+    async def _start(self) -> Routes:
+        if self._life is None or self._life.done():
+            self._started: asyncio.Future[Routes] = asyncio.get_running_loop().create_future()
+            self._stopping = asyncio.Event()
+            # A task of its own, since a request's task ends too soon and its context belongs to one caller.
+            self._life = asyncio.create_task(self._live(), context=Context())
+        return await asyncio.shield(self._started)
+
+    async def _live(self) -> None:
+        try:
+            worker, routes = self._wire()
+            async with worker.running():
+                with _also_on_exit_signals(worker.drain):
+                    self.worker, self._routes = worker, routes
+                    self._started.set_result(routes)
+                    await self._stopping.wait()
+        except Exception as error:
+            if self._started.done():
+                raise
+            self._started.set_exception(error)
+        finally:
+            self.worker = self._routes = None
+            self._started.cancel()
+
+    def _wire(self) -> tuple[Worker, Routes]:
+        settings = self._settings
+        if not self._servers:
+            raise ConfigurationError('No server is registered. Call Mcp.web("/mcp", YourServer) first.')
+        if settings.secret_key is None and settings.redis_url != MEMORY_URL:
+            raise ConfigurationError(
+                "MCP_SECRET_KEY is not set, so one worker could not read another's cursors. Make a key with "
+                "`mcp-cluster key`, and give the same one to every worker."
+            )
+        worker = Worker(settings, list({each.catalog: None for each in self._servers.values()}), self._publisher)
+        legacy = {}
+        for catalog, dispatcher in worker.dispatchers.items():
+            store = SessionStore(dispatcher.site, self._publisher, worker.follower)
+            legacy[catalog] = LegacyHttp(dispatcher, worker.receivers[dispatcher.site.channel], store)
+            worker.background.append(legacy[catalog].streams.run)
+        endpoints = {}
+        for path, server in self._servers.items():
+            policy = server.policy
+            authenticator = Authenticator(policy, path, worker.shared) if policy.verifier or policy.identify else None
+            endpoints[path] = Endpoint(worker.dispatchers[server.catalog], legacy[server.catalog], authenticator)
+        return worker, Routes(endpoints, worker.shared, lambda: worker.is_ready)
+
+
+@contextmanager
+def _also_on_exit_signals(callback: Callable[[], object]) -> Iterator[None]:
+    """uvicorn waits for open streams before it ends the lifespan, so the drain has to begin at the signal."""
+    loop = asyncio.get_running_loop()
+    earlier: dict[int, Callable[[int, FrameType | None], object]] = {}
+
+    def chain(number: int, frame: FrameType | None) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(callback)
+        earlier[number](number, frame)
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT):
+            if callable(handler := signal.getsignal(number)):
+                earlier[int(number)] = handler
+                signal.signal(number, chain)
+    try:
+        yield
+    finally:
+        for each, previous in earlier.items():
+            if signal.getsignal(each) is chain:
+                signal.signal(each, previous)

@@ -1,0 +1,45 @@
+"""The `mcp-cluster` command. Each command's module is imported only when it runs."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from mcp_cluster.catalog.faults import CompileError
+from mcp_cluster.events.errors import PublishError
+from mcp_cluster.protocol.uri import UriError
+
+_COMMANDS = {
+    "serve": "serve:serve",
+    "stdio": "stdio:stdio",
+    "list": "listing:show",
+    "key": "key:key",
+    "publish": "publish:publish",
+    "listen": "listen:listen",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module, _, name = _COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(import_module(f"{__name__}.{module}"), name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from mcp_cluster.settings import ConfigurationError
+
+        try:
+            return super().invoke(ctx)
+        except (ConfigurationError, CompileError, PublishError, UriError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="mcp-cluster")
+def main() -> None:
+    """Serve MCP on many workers, and publish changes to their listeners."""

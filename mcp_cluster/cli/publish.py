@@ -1,0 +1,29 @@
+import click
+
+from mcp_cluster.app import Mcp
+from mcp_cluster.cli.options import uris_from
+
+
+@click.command()
+@click.argument("server")
+@click.argument("uris", metavar="[URI]...", nargs=-1)
+@click.option("--resources-changed", is_flag=True, help="The list of resources has changed.")
+@click.option("--prompts-changed", is_flag=True, help="The list of prompts has changed.")
+@click.option("--tools-changed", is_flag=True, help="The list of tools has changed.")
+def publish(
+    server: str, uris: tuple[str, ...], resources_changed: bool, prompts_changed: bool, tools_changed: bool
+) -> None:
+    """Tell SERVER's listeners that resources have changed.
+
+    A URI of `-` reads one from each line of standard input. If any URI is bad, none is published.
+    """
+    if not (uris or resources_changed or prompts_changed or tools_changed):
+        raise click.UsageError("Give a URI, or --resources-changed, --prompts-changed or --tools-changed.")
+    with Mcp.batch():
+        Mcp.blocking.resourceUpdated(server, uris_from(uris))
+        if resources_changed:
+            Mcp.blocking.resourcesChanged(server)
+        if prompts_changed:
+            Mcp.blocking.promptsChanged(server)
+        if tools_changed:
+            Mcp.blocking.toolsChanged(server)

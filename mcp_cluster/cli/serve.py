@@ -1,0 +1,53 @@
+import os
+import secrets
+from contextlib import ExitStack
+
+import click
+
+from mcp_cluster.cli.logs import configure_logging
+from mcp_cluster.cli.serving.sockets import listen_on, raise_file_limit
+from mcp_cluster.cli.serving.supervisor import Supervisor
+from mcp_cluster.events.redis.private import INSTALL_COMMAND, PrivateRedis, find_program
+from mcp_cluster.settings import MEMORY_URL, ConfigurationError, load_settings
+
+
+@click.command()
+@click.argument("module")
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one.")
+@click.option("--workers", type=click.IntRange(1, 1024), default=1, show_default=True)
+def serve(module: str, host: str, port: int, workers: int) -> None:
+    """Serve over HTTP the servers that MODULE registers with Mcp.web.
+
+    Without MCP_REDIS_URL, it starts a private Redis for as long as it runs.
+    """
+    settings = load_settings()
+    configure_logging(settings)
+    raise_file_limit()
+    environment = dict(os.environ)
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(each) for each in listen_on(host, port, workers)]
+        url, redis = settings.redis_url, None
+        if url is None and (workers > 1 or find_program()):
+            redis = stack.enter_context(PrivateRedis())
+            url = redis.url
+            click.echo(f"Started a private Redis. Jobs publish to it with:\n  export MCP_REDIS_URL={url}")
+        elif url is None:
+            url = MEMORY_URL
+            click.echo(
+                "Redis is not installed, so this one worker runs on the memory bus, and no other process can "
+                f"publish to it. For more, run `{INSTALL_COMMAND}` or set MCP_REDIS_URL."
+            )
+        elif url == MEMORY_URL and workers > 1:
+            raise ConfigurationError(f"{MEMORY_URL} cannot join several workers. Unset MCP_REDIS_URL, or name a Redis.")
+        environment["MCP_REDIS_URL"] = url
+        if settings.secret_key is None and (redis or url == MEMORY_URL):
+            environment["MCP_SECRET_KEY"] = secrets.token_hex(32)
+
+        def announce(servers: dict[str, str]) -> None:
+            address = f"[{host}]" if ":" in host else host
+            for path, name in servers.items():
+                place = f"http://{address}:{sockets[0].getsockname()[1]}{path or '/'}"
+                click.echo(f"Serving {name} at {place} on {workers} worker{'s' * (workers > 1)}")
+
+        Supervisor(module, sockets, environment, settings, redis).run(announce)

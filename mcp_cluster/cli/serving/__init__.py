@@ -1,0 +1,1 @@
+"""The processes of `serve`: a supervisor, and the workers that it keeps running."""

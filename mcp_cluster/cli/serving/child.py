@@ -1,0 +1,82 @@
+"""One worker process: `python -m mcp_cluster.cli.serving.child MODULE LISTENING_FD SUPERVISOR_FD`."""
+
+import asyncio
+import gc
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+
+import uvloop
+
+from mcp_cluster.app import McpApp
+from mcp_cluster.catalog.faults import CompileError
+from mcp_cluster.cli.logs import configure_logging
+from mcp_cluster.cli.modules import load_app
+from mcp_cluster.settings import ConfigurationError
+from mcp_cluster.transport.server import HttpServer
+
+_reported = threading.Event()
+
+
+def _stop_with(supervisor: socket.socket, patience: float) -> None:
+    with suppress(OSError):
+        supervisor.recv(1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(patience)
+    os._exit(1)
+
+
+async def _serve(app: McpApp, listening: socket.socket, supervisor: socket.socket) -> None:
+    asgi = app.asgi()
+    server = HttpServer(asgi, app.settings)
+
+    def stop() -> None:
+        server.should_exit = True
+        if asgi.worker:
+            asgi.worker.drain()
+
+    async with asgi.running():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop)
+        # What exists now lives for good. Sparing it, and collecting less often, keeps pauses short.
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
+        _report(supervisor, servers={path: each.catalog.name for path, each in app._web.items()})
+        await server.serve([listening])
+
+
+def _report(supervisor: socket.socket, **fields: object) -> None:
+    _reported.set()
+    with suppress(OSError):
+        supervisor.sendall(json.dumps(fields).encode() + b"\n")
+
+
+def main(module: str, *descriptors: str) -> None:
+    listening, supervisor = (socket.socket(fileno=int(each)) for each in descriptors)
+    for each in (listening, supervisor):
+        each.set_inheritable(False)
+    # The supervisor gets the terminal's signals too, and passes on one SIGTERM.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    try:
+        app = load_app(module)
+        configure_logging(app.settings)
+        patience = app.settings.drain_delay + app.settings.drain_timeout + 2
+        threading.Thread(target=_stop_with, args=(supervisor, patience), daemon=True).start()
+        uvloop.run(_serve(app, listening, supervisor))
+    except Exception as error:
+        if _reported.is_set():
+            raise
+        expected = isinstance(error, ConfigurationError | CompileError)
+        _report(supervisor, error=str(error) if expected else traceback.format_exc().rstrip())
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,32 @@
+import click
+import uvloop
+
+from mcp_cluster.cli.logs import configure_logging
+from mcp_cluster.cli.modules import default_to_memory_bus, load_app
+from mcp_cluster.settings import ConfigurationError
+from mcp_cluster.transport.stdio import Stdio, claim_standard_streams
+from mcp_cluster.worker.worker import Worker
+
+
+@click.command()
+@click.argument("module")
+@click.argument("name")
+def stdio(module: str, name: str) -> None:
+    """Serve on standard input and output.
+
+    MODULE registers the server with Mcp.local(NAME, ...). With MCP_REDIS_URL, its listeners hear the cluster's events.
+    """
+    streams = claim_standard_streams()  # before the module can print
+    default_to_memory_bus()
+    app = load_app(module)
+    configure_logging(app.settings)
+    if name not in app._local:
+        raise ConfigurationError(f"{module} calls Mcp.local with {', '.join(app._local) or 'no name'}, not {name!r}.")
+    catalog, identity = app._local[name]
+
+    async def serve() -> None:
+        worker = Worker(app.settings, [catalog], app._open())
+        async with worker.running():
+            await Stdio(worker.dispatchers[catalog], identity, *streams).serve()
+
+    uvloop.run(serve())

@@ -1,0 +1,1 @@
+"""A load tester for subscription fan-out: a client of real workers."""

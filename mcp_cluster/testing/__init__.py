@@ -1,0 +1,6 @@
+"""For testing servers: a client in the same process, and a cluster of real workers."""
+
+from mcp_cluster.testing.client import Client, Subscription
+from mcp_cluster.testing.cluster import LocalCluster
+
+__all__ = ["Client", "LocalCluster", "Subscription"]

@@ -1,0 +1,130 @@
+"""Real workers on loopback, each on a port of its own, so that a test can choose which one it talks to."""
+
+import os
+import re
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from mcp_cluster.app import McpApp
+from mcp_cluster.events.redis.private import PrivateRedis
+
+_SERVING = re.compile(r"Serving .* at (http://[^/]+:(\d+))(\S*) on ")
+_START_TIMEOUT = 60
+_STOP_TIMEOUT = 20
+
+
+class LocalWorker:
+    """One `mcp-cluster serve` process."""
+
+    def __init__(self, module: str, env: Mapping[str, str], cwd: Path | str | None = None, *options: str) -> None:
+        self.url = ""
+        """Of the first server that the module registers."""
+        self.origin = ""
+        self.port = 0
+        self._lines: list[str] = []
+        self._settled = threading.Event()
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "mcp_cluster", "serve", module, "--port", "0", *options],
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,  # Its owner stops it, after a Ctrl-C too.
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    @property
+    def output(self) -> str:
+        return "".join(self._lines)
+
+    def waitUntilReady(self) -> Self:
+        self._settled.wait(_START_TIMEOUT)
+        if not self.url:
+            self.stop()
+            raise RuntimeError(f"The worker did not start:\n{self.output}")
+        return self
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(_STOP_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self._reader.join(_STOP_TIMEOUT)
+
+    def _read(self) -> None:
+        assert self.process.stdout
+        with self.process.stdout as lines:
+            for line in lines:
+                self._lines.append(line)
+                if not self.url and (serving := _SERVING.match(line)):
+                    self.origin, self.port, self.url = serving[1], int(serving[2]), serving[1] + serving[3]
+                    self._settled.set()
+        self._settled.set()
+
+
+class LocalCluster:
+    """Starts a private Redis unless `redis_url` names one. `env` adds to the workers' environment."""
+
+    def __init__(
+        self,
+        module: str,
+        workers: int = 2,
+        *,
+        redis_url: str | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | str | None = None,
+    ) -> None:
+        self.workers: list[LocalWorker] = []
+        self._module = module
+        self._count = workers
+        self._cwd = cwd
+        self.redis_url = redis_url or ""
+        # Given outright, so that neither the environment nor a .env file can point it at a real cluster.
+        self.env = {"MCP_NAMESPACE": f"local-{secrets.token_hex(4)}", "MCP_SECRET_KEY": secrets.token_hex(32)}
+        """What a job needs in its environment to publish to this cluster."""
+        self.env |= env or {}
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self.redis_url = self.redis_url or stack.enter_context(PrivateRedis()).url
+            self.env["MCP_REDIS_URL"] = self.redis_url
+            self.mcp = McpApp(redis_url=self.redis_url, namespace=self.env["MCP_NAMESPACE"])
+            """Publishes to this cluster."""
+            stack.callback(self._stop_workers)
+            for worker in [self._launch({}, ()) for _ in range(self._count)]:
+                worker.waitUntilReady()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def urls(self) -> list[str]:
+        return [worker.url for worker in self.workers]
+
+    def addWorker(self, *options: str, env: Mapping[str, str] | None = None) -> LocalWorker:
+        """`options` go to `serve`."""
+        return self._launch(env or {}, options).waitUntilReady()
+
+    def _launch(self, env: Mapping[str, str], options: tuple[str, ...]) -> LocalWorker:
+        self.workers.append(LocalWorker(self._module, {**os.environ, **self.env, **env}, self._cwd, *options))
+        return self.workers[-1]
+
+    def _stop_workers(self) -> None:
+        for worker in self.workers:
+            worker.process.terminate()
+        for worker in self.workers:
+            worker.stop()

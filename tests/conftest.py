@@ -1,0 +1,40 @@
+import os
+
+import pytest
+
+from mcp_cluster.events.redis.private import PrivateRedis
+from mcp_cluster.testing import LocalCluster
+from tests.support.schema import ROOT
+
+# A developer's own settings must not point a test at a real cluster.
+for name in [name for name in os.environ if name.startswith("MCP_")]:
+    del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--redis", choices=["local", "docker"], default="local")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def redis_url(request):
+    """Shared, so keep apart by namespace. A test that breaks Redis starts its own."""
+    if request.config.getoption("--redis") == "docker":
+        from testcontainers.redis import RedisContainer
+
+        with RedisContainer("redis:7") as container:
+            yield f"redis://{container.get_container_host_ip()}:{container.get_exposed_port(6379)}/0"
+    else:
+        with PrivateRedis() as redis:
+            yield redis.url
+
+
+@pytest.fixture(scope="session")
+def shop(redis_url):
+    """Two workers of tests.apps.shop."""
+    with LocalCluster("tests.apps.shop", redis_url=redis_url, cwd=ROOT) as cluster:
+        yield cluster

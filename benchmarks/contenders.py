@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from http.client import HTTPConnection
@@ -20,10 +20,11 @@ import orjson
 import redis
 
 from benchmarks.client import Crowd, NchanCrowd, notification
-from benchmarks.processes import ROOT, Tree, accepts, expect, free_port
+from benchmarks.processes import Tree, accepts, expect, free_port
 from benchmarks.servers.shape import CHANNEL, SERVER, Shape
 
-HERE = ROOT / "benchmarks"
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent
 PEER_PYTHON = ROOT / ".tools/bench/bin/python"
 MCP_CLUSTER = Path(sys.executable).with_name("mcp-cluster")
 NCHAN_MODULE = Path(os.environ.get("NCHAN_MODULE", "/usr/lib/nginx/modules/ngx_nchan_module.so"))
@@ -190,8 +191,9 @@ def started(name, shape, cores):
     contender, (worker_core, load_core) = CONTENDERS[name], cores
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(chdir(scratch))  # away from any .env, which would change the defaults
         bus_port = free_port()
-        options = ["--bind", "127.0.0.1", "--port", bus_port, "--dir", scratch, "--logfile", os.devnull]
+        options = ["--bind", "127.0.0.1", "--port", bus_port, "--logfile", os.devnull]
         stack.enter_context(Tree([REDIS, "--save", "", *options], load_core)).wait_until(partial(accepts, bus_port))
 
         for inherited in [key for key in os.environ if key.startswith("MCP_")]:
@@ -203,6 +205,7 @@ def started(name, shape, cores):
             BENCH_SHAPE=json.dumps(asdict(shape)),
             FASTMCP_LOG_LEVEL="WARNING",
             FASTMCP_CHECK_FOR_UPDATES="off",
+            PYTHONPATH=str(ROOT),
             NODE_ENV="production",
         )
         port, stdio = free_port(), shape.transport == "stdio"

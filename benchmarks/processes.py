@@ -9,11 +9,9 @@ import tempfile
 import time
 import traceback
 from contextlib import closing, suppress
-from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parent.parent
 PATIENCE = 60  # seconds without progress before a contender has failed
 
 
@@ -55,7 +53,6 @@ class Tree:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             ["taskset", "-c", str(core), *map(str, command)],
-            cwd=ROOT,
             stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
             stdout=subprocess.PIPE if piped else self.log,
             stderr=self.log,

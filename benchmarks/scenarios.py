@@ -161,7 +161,7 @@ ALSO = {
         (Row("p99 of reads during a broadcast to {listeners:,}", "ms", AtMost(25)),),
         MCP,
         {"listeners": 15_000},
-        slow=PYTHON_PEERS,
+        slow=PEERS,
         fresh=True,
     ),
     "cluster": Scenario(

@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 REDIS ?= local
-export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/conda/bin:$(PATH):/usr/sbin
 
-.PHONY: demo test lint install redis
+.PHONY: demo test lint conformance soak deploy-check bench install redis nginx node
 
 demo: install redis
 	@SECONDS_TO_RUN=$(SECONDS_TO_RUN) exec $(BIN)/python -u -m workers.demo
@@ -12,7 +12,7 @@ ifeq ($(REDIS),docker)
 test: install
 	$(BIN)/pytest tests/events/test_bus_contract.py --redis=docker
 else
-test: lint redis
+test: lint redis nginx
 	$(BIN)/pytest -q -n 4 --dist loadfile
 endif
 
@@ -21,6 +21,19 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+conformance: install redis nginx node
+	tests/conformance/run.sh
+
+soak: install redis
+	$(BIN)/python -m tests.soak $(ARGS)
+
+deploy-check: install redis
+	deploy/check.sh
+
+bench: install redis node
+	benchmarks/setup.sh
+	$(BIN)/python -m benchmarks $(ARGS)
 
 install: .venv/installed
 
@@ -33,3 +46,9 @@ install: .venv/installed
 
 redis:
 	@scripts/need.sh redis-server
+
+nginx:
+	@scripts/need.sh nginx
+
+node:
+	@scripts/tools.sh 'node=nodejs>=22'

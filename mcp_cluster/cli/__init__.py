@@ -16,6 +16,13 @@ _COMMANDS = {
     "key": "key:key",
     "publish": "publish:publish",
     "listen": "listen:listen",
+    "loadtest": "loadtest:loadtest",
+    "status": "status:status",
+    "doctor": "doctor:doctor",
+    "make:mcp-resource": "make:resource",
+    "make:mcp-prompt": "make:prompt",
+    "make:mcp-tool": "make:tool",
+    "make:mcp-server": "make:server",
 }
 
 

@@ -13,7 +13,6 @@ import anyio
 
 from mcp_cluster.catalog.model import Catalog
 from mcp_cluster.dispatch.call import Runtime
-from mcp_cluster.dispatch.dispatcher import Dispatcher
 from mcp_cluster.dispatch.failure import Throttle
 from mcp_cluster.dispatch.gate import Gatekeeper
 from mcp_cluster.dispatch.rate import RateLimiter
@@ -22,6 +21,7 @@ from mcp_cluster.dispatch.seal import Sealer
 from mcp_cluster.dispatch.site import Shared, Site
 from mcp_cluster.dispatch.streams import Streams
 from mcp_cluster.dispatch.tokens import TokenChecks
+from mcp_cluster.dispatch.tracing import make_dispatcher
 from mcp_cluster.dispatch.watchdog import Watchdog
 from mcp_cluster.events.bus import Follower, Receiver
 from mcp_cluster.events.change import CONTROL_CHANNEL, channel_of
@@ -48,7 +48,7 @@ class Worker:
         self.shared = Shared(settings, metrics, runtime, watchdog, sealer, RateLimiter(settings), self.streams)
         self.publisher = publisher
         sites = [Site(catalog, channel_of(catalog.name), self.shared) for catalog in catalogs]
-        self.dispatchers = {site.catalog: Dispatcher(site) for site in sites}
+        self.dispatchers = {site.catalog: make_dispatcher(site) for site in sites}
         self.receivers = {site.channel: ServerReceiver(site) for site in sites}
         self.is_ready = False
 

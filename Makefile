@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 REDIS ?= local
-export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/conda/bin:$(PATH):/usr/sbin
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
 .PHONY: demo test lint conformance soak deploy-check bench install redis nginx node
 
@@ -51,4 +51,4 @@ nginx:
 	@scripts/need.sh nginx
 
 node:
-	@scripts/tools.sh 'node=nodejs>=22'
+	@scripts/tools.sh 'node=nodejs>=22' 'npm=nodejs>=22' 'npx=nodejs>=22'

@@ -1,17 +1,21 @@
 #!/bin/sh
-# tools.sh PROGRAM=PACKAGE...: install into .tools/conda, from conda-forge, the programs that are not there yet.
+# tools.sh PROGRAM=PACKAGE...: install programs from conda-forge, and link each into .tools/bin.
+# Only these are linked, because Valkey's package also has a program named redis-server.
 set -eu
-prefix=$(cd "$(dirname "$0")/.." && pwd)/.tools/conda
+tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
+mkdir -p "$tools/bin"
 
 for wanted in "$@"; do
     program=${wanted%%=*}
-    [ -x "$prefix/bin/$program" ] && continue
-    if ! command -v micromamba >/dev/null 2>&1; then
-        command -v "$program" >/dev/null 2>&1 && continue
-        echo "$program is needed. Install ${wanted#*=}, or micromamba so that this script can." >&2
-        exit 1
+    if [ ! -x "$tools/conda/bin/$program" ]; then
+        if ! command -v micromamba >/dev/null 2>&1; then
+            command -v "$program" >/dev/null 2>&1 && continue
+            echo "$program is needed. Install ${wanted#*=}, or micromamba so that this script can." >&2
+            exit 1
+        fi
+        action=create
+        [ -d "$tools/conda/conda-meta" ] && action=install
+        micromamba "$action" --yes --quiet --prefix "$tools/conda" --override-channels --channel conda-forge "${wanted#*=}"
     fi
-    action=create
-    [ -d "$prefix/conda-meta" ] && action=install
-    micromamba "$action" --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "${wanted#*=}"
+    ln -sf "../conda/bin/$program" "$tools/bin/$program"
 done

@@ -138,6 +138,8 @@ class Remote:
 
 
 def _step(pipe, generator, arguments):
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # unwind, so that the servers are stopped
     with closing(generator(*arguments)) as steps, suppress(EOFError, OSError, KeyboardInterrupt):
         while True:
             value = pipe.recv()

@@ -61,13 +61,13 @@ def judge(row, result, medians, earlier):
     match row.goal:
         case None:
             return {"goal": "", "met": None, "verdict": ""}
-        case Faster(times):
+        case Faster(times, kernel_bound):
             goal = f"{times:g}× better"
             if result["ratio"]:
                 met = result["ratio"] >= times
                 if lacking := [peer for peer in PEERS if peer in result["absent"]]:
                     remarks.append(f"without {', '.join(lacking)}")
-            if ours and not met and ours <= medians.get("bare", 0) * KERNEL_LIMIT:
+            if kernel_bound and ours and not met and ours <= medians.get("bare", 0) * KERNEL_LIMIT:
                 remarks.append("within 5% of bare")
         case Within(times, scenario, contender):
             goal = f"at most {times:g}× {scenario or contender}"

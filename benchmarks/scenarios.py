@@ -21,6 +21,7 @@ class Faster:
     """This many times better than the best peer."""
 
     times: float
+    kernel_bound: bool = False  # whether bare shows the least that is possible
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ MAIN = {
     "one-uri": Scenario(
         events.fan_out,
         (
-            Row(ONE_URI, goal=Faster(2)),
+            Row(ONE_URI, goal=Faster(2, kernel_bound=True)),
             Row("memory of an idle listener", "KB", Faster(3), "memory"),
             Row("opening a listen", goal=Faster(2), metric="open"),
         ),

@@ -2,8 +2,37 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from typing import Literal, NamedTuple
 
 BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+
+
+class Instrument(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    labels: tuple[str, ...] = ()
+
+
+PREFIX = "mcp_cluster_"
+INSTRUMENTS = {
+    PREFIX + name: instrument
+    for name, instrument in {
+        "request_duration_seconds": Instrument("histogram", "Requests answered.", ("server", "method", "outcome")),
+        "refusals_total": Instrument("counter", "Requests turned away before dispatch.", ("status",)),
+        "requests_in_flight": Instrument("gauge", "Requests being answered."),
+        "listeners": Instrument("gauge", "Open streams."),
+        "listener_capacity": Instrument("gauge", "Streams that there is room for, the open ones included."),
+        "frames_total": Instrument("counter", "Notifications written."),
+        "merged_updates_total": Instrument("counter", "Notifications saved by merging repeats."),
+        "publish_lag_seconds": Instrument("histogram", "From a publish to the end of the writes that it caused."),
+        "resyncs_total": Instrument("counter", "Times that a worker notified all of a server's streams.", ("reason",)),
+        "stream_endings_total": Instrument("counter", "Streams ended.", ("reason",)),
+        "unmatched_events_total": Instrument("counter", "Published URIs that match no resource, on each worker."),
+        "workers": Instrument("gauge", "Running workers."),
+        "workers_without_bus": Instrument("gauge", "Workers that are cut off from the bus."),
+        "workers_draining": Instrument("gauge", "Workers that are ending their streams in order to stop."),
+    }.items()
+}
 
 
 class Histogram:

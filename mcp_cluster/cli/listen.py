@@ -2,11 +2,12 @@ import json
 
 import click
 
-from mcp_cluster.cli.options import header_option, printable, uris_from
+from mcp_cluster.cli.options import header_option, uris_from
 from mcp_cluster.cli.stream import read_stream
 from mcp_cluster.protocol.client import listen_params
 from mcp_cluster.protocol.frames import ACKNOWLEDGED
 from mcp_cluster.protocol.meta import END_REASON
+from mcp_cluster.protocol.text import printable
 
 
 @click.command()

@@ -33,8 +33,3 @@ def _headers(context: click.Context, parameter: click.Parameter, lines: Iterable
 header_option = click.option(
     "-H", "--header", "headers", multiple=True, callback=_headers, help="Send a header, as 'Authorization: Bearer ...'."
 )
-
-
-def printable(text: object) -> str:
-    """Another party's text, which must not steer the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))

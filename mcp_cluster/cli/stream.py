@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 import click
 import orjson
 
-from mcp_cluster.cli.options import printable
 from mcp_cluster.protocol.client import encode_request, request_headers
 from mcp_cluster.protocol.jsonrpc import Json
+from mcp_cluster.protocol.text import printable
 
 _METHOD = "subscriptions/listen"
 

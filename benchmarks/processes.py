@@ -120,8 +120,8 @@ class Remote:
         self.process.start()
         far_end.close()
 
-    def ask(self, value=None):
-        self.pipe.send(value)
+    def ask(self):
+        self.pipe.send(None)
 
     def answer(self):
         try:
@@ -137,19 +137,29 @@ class Remote:
         self.process.join()
 
 
+def _on_stop(handler):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, handler)
+
+
+def _next(steps):
+    try:
+        return next(steps)
+    except Failure as failure:
+        return Failure("\n".join([str(failure), *getattr(failure, "__notes__", ())]))
+    except Exception as error:
+        return Failure("".join(traceback.format_exception(error, limit=-3)).strip())
+
+
 def _step(pipe, generator, arguments):
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)  # unwind, so that the servers are stopped
+    _on_stop(signal.default_int_handler)  # unwind, so that the servers are stopped
     with closing(generator(*arguments)) as steps, suppress(EOFError, OSError, KeyboardInterrupt):
-        while True:
-            value = pipe.recv()
-            try:
-                value = steps.send(value)
-            except Failure as failure:
-                value = Failure("\n".join([str(failure), *getattr(failure, "__notes__", ())]))
-            except Exception as error:
-                value = Failure("".join(traceback.format_exception(error, limit=-3)).strip())
-            pipe.send(value)
+        try:
+            while True:
+                pipe.recv()
+                pipe.send(_next(steps))
+        finally:
+            _on_stop(signal.SIG_IGN)
 
 
 def cores():

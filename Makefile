@@ -32,7 +32,7 @@ deploy-check: install redis
 	deploy/check.sh
 
 bench: install redis node
-	benchmarks/setup.sh
+	PYTHON=$(CURDIR)/$(BIN)/python benchmarks/setup.sh
 	$(BIN)/python -m benchmarks $(ARGS)
 
 install: .venv/installed

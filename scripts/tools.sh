@@ -2,7 +2,7 @@
 # tools.sh PROGRAM=PACKAGE...: install programs from conda-forge, and link each into .tools/bin.
 # Only these are linked, because Valkey's package also has a program named redis-server.
 set -eu
-tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
+tools=${TOOLS:-$(cd "$(dirname "$0")/.." && pwd)/.tools}
 mkdir -p "$tools/bin"
 
 for wanted in "$@"; do

@@ -1,0 +1,88 @@
+"""What has been published, and how much of it each stream has heard.
+
+A notification does not say which publish caused it. It answers every publish of its URI that had been handed to the
+bus before it arrived, and each of those is one latency, counted from when that publish was due. A publish that is due
+but not yet sent is not in the ledger, so no notification can answer it.
+"""
+
+from array import array
+from bisect import bisect_left
+from random import random
+
+from mcp_cluster.loadtest.histogram import Histogram
+
+# Times are kept for this many seconds, and at most twice as many. Older ones are estimated.
+_HISTORY = 30.0
+# A notification that answers more publishes than this is measured by a weighted sample of them.
+_STRATA = 3
+
+
+class Topic:
+    """One URI's publishes, by position. A failed one keeps its place, with its time negated."""
+
+    __slots__ = ("dropped", "owed", "sent", "times")
+
+    def __init__(self) -> None:
+        self.times = array("d")
+        self.dropped = 0
+        self.sent = 0
+        self.owed = 0
+        """One past the last publish that has not failed."""
+
+    def send(self, due: float) -> None:
+        times = self.times
+        if times and abs(times[0]) < due - 2 * _HISTORY and abs(times[-1]) < due:
+            old = bisect_left(times, due - _HISTORY, key=abs)
+            del times[:old]
+            self.dropped += old
+        times.append(due)
+        self.owed = self.sent = self.sent + 1
+
+    def fail(self, owed_before: int, sent_before: int) -> None:
+        """Take back all that was sent since the topic stood at these counts."""
+        for position in range(max(0, sent_before - self.dropped), len(self.times)):
+            self.times[position] = -self.times[position]
+        self.owed = owed_before
+
+
+class Subscription:
+    __slots__ = ("heard", "heard_at", "topic")
+
+    def __init__(self, topic: Topic, now: float) -> None:
+        self.topic = topic
+        self.heard = topic.sent
+        self.heard_at = now
+
+    @property
+    def behind(self) -> bool:
+        return self.heard < self.topic.owed
+
+    def notify(self, now: float, latencies: Histogram) -> bool:
+        """Whether this answers any publish."""
+        topic = self.topic
+        first, end = self.heard, topic.owed
+        if end - first == 1:
+            latencies.add(now - topic.times[first - topic.dropped] if first >= topic.dropped else now - self.heard_at)
+        elif end > first:
+            self._measure_merged(now, latencies)
+        self.heard = topic.sent
+        self.heard_at = now
+        return end > first
+
+    def _measure_merged(self, now: float, latencies: Histogram) -> None:
+        first, end = self.heard, self.topic.owed
+        while (oldest := self._due(first)) < 0:
+            first += 1
+        latencies.add(now - oldest)
+        width = -((first + 1 - end) // _STRATA) or 1
+        for start in range(first + 1, end, width):
+            weight = min(width, end - start)
+            if (due := self._due(start + int(random() * weight))) > 0:
+                latencies.add(now - due, weight)
+
+    def _due(self, position: int) -> float:
+        topic = self.topic
+        if position >= topic.dropped:
+            return topic.times[position - topic.dropped]
+        share = (position - self.heard) / (topic.dropped - self.heard)
+        return self.heard_at + share * (abs(topic.times[0]) - self.heard_at)

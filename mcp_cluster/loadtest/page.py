@@ -1,0 +1,127 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+from collections import Counter
+from collections.abc import Iterator
+from html import escape
+from importlib.resources import files
+from math import floor, log10
+
+from mcp_cluster.loadtest.charts import Axis, bar, chart, line, linear_axis, log_axis, rule
+from mcp_cluster.loadtest.tables import Table, describe, tables
+from mcp_cluster.loadtest.words import duration, figure
+from mcp_cluster.protocol.jsonrpc import Json
+
+_SERIES = {"max": "grey", "p99": "orange", "p50": "blue"}
+_BARS = 48
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{title}: {outcome}</title>
+<style>{style}</style>
+</head>
+<body>
+<header><h1>{title}</h1><time>{started}</time><p>{description}</p></header>
+<section class="verdict {outcome}"><strong>{outcome}</strong><div>{reasons}</div></section>
+{notes}
+<section class="tiles">{tiles}</section>
+<section class="cards">{charts}</section>
+<section class="cards">{tables}</section>
+<footer>Latency runs from when a publish was due to the next notification of its URI on each stream.
+Made by <code>mcp-cluster loadtest</code>.</footer>
+</body>
+</html>
+"""
+
+
+def render_page(report: Json) -> str:
+    return _PAGE.format(
+        title=escape(f"Load test of {report['plan']['server']}"),
+        outcome=report["outcome"],
+        style=files(__package__).joinpath("page.css").read_text("utf-8"),
+        started=report["started_at"].replace("T", " ").replace("+00:00", " UTC"),
+        description=escape(describe(report["plan"], len(report["urls"]), report["local"])),
+        reasons="".join(f"<p>{escape(reason)}</p>" for reason in report["reasons"]),
+        notes="".join(f'<p class="note">{escape(note)}</p>' for note in report["notes"]),
+        tiles="".join(_tiles(report)),
+        charts="".join(_charts(report)),
+        tables="".join(map(_table, tables(report))),
+    )
+
+
+def _ms(milliseconds: float) -> str:
+    return duration(milliseconds / 1000)
+
+
+def _short(value: float) -> str:
+    return f"{value / 1000:g}k" if value >= 10_000 else figure(value)
+
+
+def _tiles(report: Json) -> Iterator[str]:
+    latency, stale = report["latency_ms"], report["listeners"]["stale"]
+    values = {"stale listeners": f"{stale:,}" if report["judged"] or stale else "–"}
+    values |= {f"{name} latency": _ms(latency[name]) if latency else "–" for name in ("p50", "p99", "p99.9", "max")}
+    values["frames a second"] = figure(report["frames"]["per_second"])
+    for position, (name, value) in enumerate(values.items()):
+        yield f'<div class="{"failed" if stale and not position else ""}"><b>{value}</b>{name}</div>'
+
+
+def _charts(report: Json) -> Iterator[str]:
+    timeline = report["timeline"]
+    if not timeline:
+        return
+    time = linear_axis(timeline[-1]["second"], lambda seconds: f"{seconds:,g} s", exact=True)
+    if any(point["latency_ms"] for point in timeline):
+        yield _latency_over_time(report, time)
+    if report["latency_ms"]:
+        yield _distribution(report)
+    throughput = {"frames_per_second": ("frames", "blue"), "publishes_per_second": ("publishes", "orange")}
+    for title, series in (("Throughput, a second", throughput), ("Open streams", {"open": ("", "blue")})):
+        y = linear_axis(max(point[key] for point in timeline for key in series), _short, whole=True)
+        marks = [line([(p["second"], p[key]) for p in timeline], time, y, series[key][1]) for key in reversed(series)]
+        yield chart(title, {name: colour for name, colour in series.values() if name}, time, y, marks)
+
+
+def _latency_over_time(report: Json, time: Axis) -> str:
+    series = {
+        name: [(point["second"], point["latency_ms"] and point["latency_ms"][name]) for point in report["timeline"]]
+        for name in _SERIES
+    }
+    values = [value for points in series.values() for _, value in points if value is not None]
+    limit = (report["plan"]["max_p99"] or 0) * 1000
+    y = log_axis([*values, limit] if limit else values, _ms)
+    marks = [line(points, time, y, _SERIES[name]) for name, points in series.items()]
+    legend = dict(reversed(_SERIES.items()))
+    if limit:
+        marks.append(rule(time, y, "red", at_y=limit))
+        legend["p99 limit"] = "red"
+    return chart("Latency over time", legend, time, y, marks)
+
+
+def _distribution(report: Json) -> str:
+    latency = report["latency_ms"]
+    x = log_axis([edge for edge, _ in report["histogram_ms"]], _ms)
+    ratio = (x.high / x.low) ** (1 / _BARS)
+    counts: Counter[int] = Counter()
+    for edge, count in report["histogram_ms"]:
+        counts[min(_BARS - 1, floor(log10(max(edge, x.low) / x.low) / log10(ratio)))] += count
+    y = linear_axis(100 * max(counts.values()) / latency["count"], lambda percent: f"{percent:g}%")
+    marks = []
+    for position, count in counts.items():
+        left, right = x.low * ratio**position, x.low * ratio ** (position + 1)
+        marks.append(bar(left, right, 100 * count / latency["count"], x, y, f"{_ms(left)} to {_ms(right)}: {count:,}"))
+    legend = {"p99": "orange", "max": "grey"}
+    marks += [rule(x, y, colour, at_x=latency[name]) for name, colour in legend.items()]
+    return chart("Latency distribution", legend, x, y, marks)
+
+
+def _table(table: Table) -> str:
+    def row(tag: str, cells: list[str]) -> str:
+        kinds = ("figure" if position in table.figures else "text" for position in range(len(cells)))
+        inner = (f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for kind, cell in zip(kinds, cells, strict=True))
+        return f"<tr>{''.join(inner)}</tr>"
+
+    return f"<div><table>{row('th', table.heads)}{''.join(row('td', cells) for cells in table.rows)}</table></div>"

@@ -1,0 +1,99 @@
+"""Reading a resource after its notification, over a few kept-alive connections, as a client's pool would."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import orjson
+
+from mcp_cluster.loadtest.response import ANSWER_TIMEOUT, Response, message_in, split_events
+from mcp_cluster.loadtest.tally import Tally
+from mcp_cluster.loadtest.target import Target
+
+CONNECTIONS = 16
+
+
+class _Connection(Response):
+    __slots__ = ("_body", "_done")
+
+    async def ask(self, request: bytes) -> bytes:
+        if self.transport is None:
+            raise ConnectionError("connection closed without an answer")
+        self.status = 0
+        self._body = bytearray()
+        self._done = asyncio.get_running_loop().create_future()
+        self.transport.write(request)
+        if fault := await self._done:
+            raise ConnectionError(fault)
+        return bytes(self._body)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._body = bytearray()
+        self._done: asyncio.Future[str | None] | None = None
+
+    def on_body(self, body: bytes) -> None:
+        self._body += body
+
+    def finish(self, fault: str | None) -> None:
+        if self._done and not self._done.done():
+            self._done.set_result(fault)
+
+
+class Reads:
+    """A listener has at most one read of a URI waiting, which bounds the queue."""
+
+    def __init__(self, target: Target, position: int, tally: Callable[[], Tally]) -> None:
+        self._target = target
+        self._position = position
+        self._tally = tally
+        self._asked_at: dict[tuple[int, str], float] = {}
+        self._queue: asyncio.Queue[tuple[int, str]] = asyncio.Queue()
+        self.waiting = 0
+
+    def ask(self, listener: int, uri: str, now: float) -> None:
+        if (key := (listener, uri)) not in self._asked_at:
+            self._asked_at[key] = now
+            self._queue.put_nowait(key)
+            self.waiting += 1
+
+    async def serve(self) -> None:
+        connection = _Connection()
+        while True:
+            id, uri = key = await self._queue.get()
+            asked_at = self._asked_at.pop(key)
+            try:
+                async with asyncio.timeout(ANSWER_TIMEOUT):
+                    body = await self._exchange(
+                        connection, self._target.request(id, "resources/read", {"uri": uri}, uri)
+                    )
+            except OSError as error:
+                connection.close()
+                connection = _Connection()
+                self._tally().note_failure("read failed", self._position, error)
+            else:
+                if connection.status == 200 and _has_contents(body, connection.is_events):
+                    self._tally().read_latency.add(monotonic() - asked_at)
+                else:
+                    self._tally().note("read failed", self._position, self._target.refusal(connection.status, body))
+            self.waiting -= 1
+
+    async def _exchange(self, connection: _Connection, request: bytes) -> bytes:
+        if connection.transport:
+            try:
+                return await connection.ask(request)
+            except ConnectionError:  # A server may close an idle connection at any moment.
+                connection.close()
+        await self._target.connect(connection)
+        return await connection.ask(request)
+
+
+def _has_contents(body: bytes, is_events: bool) -> bool:
+    try:
+        messages: list[Any] = (
+            [*filter(None, map(message_in, split_events(body)))] if is_events else [orjson.loads(body)]
+        )
+        return isinstance(messages[-1]["result"]["contents"], list)
+    except (ValueError, LookupError, TypeError):
+        return False

@@ -1,0 +1,95 @@
+"""The report's words and tables, which the terminal and the page share. Every cell is plain text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mcp_cluster.loadtest.report import PERCENTILES
+from mcp_cluster.loadtest.words import counted, duration, figure
+from mcp_cluster.protocol.jsonrpc import Json
+
+_LATENCIES = {
+    "latency_ms": "Publish to notification",
+    "slow_reader_latency_ms": "Slow readers",
+    "final_round_latency_ms": "Final round",
+    "read_latency_ms": "Notification to read",
+    "publish_latency_ms": "Publish call",
+}
+_MOST_INCIDENTS = 12
+
+
+@dataclass(frozen=True)
+class Table:
+    heads: list[str]
+    rows: list[list[str]]
+    figures: range = range(0)
+    """The columns that hold numbers."""
+
+
+def describe(plan: Json, urls: int, local: bool) -> str:
+    where = counted(urls, "local worker" if local else "URL")
+    shape = f"{plan['shape']}, {counted(plan['uris'], 'URI')}"
+    if plan["uris_per_listener"] > 1:
+        shape += f", {plan['uris_per_listener']:,} a listener"
+    extras = {
+        "ramp": f"a ramp of {duration(plan['ramp'])}",
+        "churn": f"churn of {figure(plan['churn'])} a second",
+        "slow_readers": f"{plan['slow_readers'] * 100:g}% slow readers",
+        "read_after_notify": f"{plan['read_after_notify'] * 100:g}% reading after a notification",
+    }
+    parts = [
+        f"{counted(plan['listeners'], 'listener')} of {plan['uri']} ({shape}) on {where}",
+        f"{figure(plan['rate'])} publishes a second for {duration(plan['duration'])}",
+        *([f"bursts of {plan['burst']:,}"] if plan["burst"] > 1 else []),
+        *(text for name, text in extras.items() if plan[name]),
+        f"seed {plan['seed']}",
+    ]
+    return "; ".join(parts) + "."
+
+
+def tables(report: Json) -> Iterator[Table]:
+    latencies = [
+        [label, *(duration(found[name] / 1000) for name in PERCENTILES), f"{found['count']:,}"]
+        for key, label in _LATENCIES.items()
+        if (found := report[key])
+    ]
+    if latencies:
+        yield Table(["Latency", *PERCENTILES, "count"], latencies, range(1, 6))
+    yield Table(["Totals", ""], list(_totals(report)))
+    columns = ["open", "stale", "refused", "ended"]
+    rows = [[each["url"], *(f"{each[name]:,}" for name in columns)] for each in report["urls"]]
+    yield Table(["URL", *columns], rows, range(1, 5))
+    if examples := report["stale_examples"]:
+        rows = [[str(each["listener"]), each["uri"], each["url"]] for each in examples]
+        yield Table(["Stale listener", "missed", "at"], rows)
+    if report["incidents"]:
+        yield Table(["Incident", "count", "cause"], _incidents(report), range(1, 2))
+
+
+def _totals(report: Json) -> Iterator[list[str]]:
+    def listed(group: str, *names: str) -> str:
+        return ", ".join(f"{report[group][name]:,} {name}" for name in names)
+
+    def rate(group: str) -> str:
+        return f"{figure(report[group]['per_second'])} a second"
+
+    stale = listed("listeners", "stale") if report["judged"] or report["listeners"]["stale"] else "not judged"
+    yield ["Listeners", f"{listed('listeners', 'wanted', 'open')}, {stale}"]
+    yield ["Streams", listed("streams", "opened", "refused", "ended", "churned", "reopened")]
+    yield ["Publishes", f"{listed('publishes', 'succeeded', 'failed')}; {rate('publishes')}"]
+    yield ["Frames", f"{listed('frames', 'received', 'extra', 'unasked')}; {rate('frames')}"]
+    if report["plan"]["read_after_notify"]:
+        yield ["Reads", listed("reads", "succeeded", "failed")]
+    own, processes = report["generator"], counted(report["plan"]["processes"], "process", "processes")
+    yield [
+        "Load tester",
+        f"{processes} at {own['cpu_share']:.0%} CPU; own delay {duration(own['own_delay_ms'] / 1000)}",
+    ]
+
+
+def _incidents(report: Json) -> list[list[str]]:
+    counts: dict[tuple[str, str], int] = {}
+    for each in report["incidents"]:
+        key = each["kind"], each["cause"]
+        counts[key] = counts.get(key, 0) + each["count"]
+    frequent = sorted(counts.items(), key=lambda item: -item[1])[:_MOST_INCIDENTS]
+    return [[kind, f"{count:,}", cause] for (kind, cause), count in frequent]

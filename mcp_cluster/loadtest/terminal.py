@@ -1,0 +1,119 @@
+"""Progress while a run lasts, and the summary after it. Text from elsewhere goes in as `Text`, never as markup."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from mcp_cluster.loadtest.run import Record
+from mcp_cluster.loadtest.tables import describe, tables
+from mcp_cluster.loadtest.timeline import Span
+from mcp_cluster.loadtest.words import duration, figure
+from mcp_cluster.protocol.jsonrpc import Json
+
+_COLOURS = {"passed": "green", "failed": "red", "inconclusive": "yellow"}
+_LIVE_INTERVAL = 0.4
+_LINE_INTERVAL = 5
+_BAR_WIDTH = 36
+_SPARKS = "▁▂▃▄▅▆▇█"
+_WIDTH_OFF_TERMINAL = 120
+
+
+@contextmanager
+def progress(record: Record) -> Iterator[Callable[[Record], None]]:
+    """On standard error: redrawn in place on a terminal, and as a line every few seconds elsewhere."""
+    console = Console(stderr=True, highlight=False)
+    live = Live(console=console, auto_refresh=False, transient=True) if console.is_interactive else None
+    console.print(Text(describe(asdict(record.plan), len(record.urls), record.local)), soft_wrap=True)
+    shown_at, shown_phase = 0.0, ""
+
+    def show(record: Record) -> None:
+        nonlocal shown_at, shown_phase
+        if record.phase != shown_phase or time.monotonic() - shown_at > (_LIVE_INTERVAL if live else _LINE_INTERVAL):
+            shown_at, shown_phase = time.monotonic(), record.phase
+            if live:
+                live.update(_panel(record), refresh=True)
+            else:
+                facts = "; ".join(f"{name.lower()} {value}" for name, value in _facts(record).items())
+                console.print(Text(f"{record.phase}: {_advance(record)[1]}; {facts}"), soft_wrap=True)
+
+    if live:
+        with live:
+            yield show
+    else:
+        yield show
+
+
+def _advance(record: Record) -> tuple[float | None, str]:
+    plan, standing = record.plan, record.standing
+    if record.phase == "opening":
+        return standing.tried / plan.listeners, f"{standing.tried:,} of {plan.listeners:,} tried"
+    if record.phase == "publishing":
+        return record.load_seconds / plan.duration, f"{record.load_seconds:.0f} of {duration(plan.duration)}"
+    return None, f"{standing.behind:,} yet to hear"
+
+
+def _facts(record: Record) -> dict[str, str]:
+    tally, standing = record.tally, record.standing
+    streams = f"{standing.open.total():,} open"
+    troubles = {"refused": tally.count("refused"), "ended": tally.count("ended"), "stale": standing.stale.total()}
+    facts = {"Streams": streams + "".join(f", {count:,} {name}" for name, count in troubles.items() if count)}
+    if record.phase == "publishing" and record.timeline.spans:
+        span = record.timeline.spans[-1]
+        facts["Publishes"] = f"{figure(span.publishes / (span.end - span.start))}/s"
+        if record.load and record.load.failures:
+            facts["Publishes"] += f", {sum(list(record.load.failures.values())):,} failed"
+        facts["Frames"] = f"{figure(span.frames / (span.end - span.start))}/s"
+    if latency := tally.latency.total and tally.latency:
+        p50, p99 = duration(latency.percentile(50)), duration(latency.percentile(99))
+        facts["Latency"] = f"p50 {p50}, p99 {p99}, max {duration(latency.longest)}"
+    return facts
+
+
+def _sparkline(spans: list[Span]) -> Text:
+    values = [span.latency.percentile(99) for span in spans[-_BAR_WIDTH:]]
+    top = max(values) or 1
+    line = "".join(_SPARKS[round(value / top * (len(_SPARKS) - 1))] if value else " " for value in values)
+    return Text.assemble((line, "cyan"), (f" up to {duration(max(values))}", "dim"))
+
+
+def _panel(record: Record) -> RenderableType:
+    share, words = _advance(record)
+    bar = Table.grid(padding=(0, 1))
+    bar.add_row(ProgressBar(None if share is None else 1, share or 0, _BAR_WIDTH, complete_style="cyan"), words)
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", min_width=11)
+    grid.add_row(Text(record.phase.capitalize(), "bold not dim"), bar)
+    for name, value in _facts(record).items():
+        grid.add_row(name, value)
+    if record.tally.latency.total and record.timeline.spans:
+        grid.add_row("Recent p99", _sparkline(record.timeline.spans))
+    hint = "Ctrl-C again skips the judging." if record.interrupts else "Ctrl-C ends the load and reports."
+    return Group("", grid, Text(hint, "dim"))
+
+
+def print_summary(report: Json) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_OFF_TERMINAL
+    for table in tables(report):
+        drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for position, head in enumerate(table.heads):
+            is_figure = position in table.figures
+            drawn.add_column(head, justify="right" if is_figure else "left", overflow="fold", no_wrap=is_figure)
+        for row in table.rows:
+            drawn.add_row(*map(Text, row))
+        console.print("", drawn)
+    console.print()
+    wrap = not console.is_terminal
+    for note in report["notes"]:
+        console.print(Text.assemble(("Note: ", "yellow"), note), soft_wrap=wrap)
+    outcome = (f"{report['outcome'].upper()}: ", f"bold {_COLOURS[report['outcome']]}")
+    console.print(Text.assemble(outcome, "\n".join(report["reasons"])), soft_wrap=wrap)

@@ -1,5 +1,6 @@
 """Every limit and default. Each field is read from `MCP_<NAME>`, in the environment or in `.env`."""
 
+import re
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -17,6 +18,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 MEMORY_URL = "memory://"
 MIB = 1024 * 1024
+
+_WEB_ADDRESS = re.compile(r"[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?(/[\w.~%@:+=/-]*)?", re.ASCII | re.I)
 
 
 class ConfigurationError(Exception):
@@ -38,9 +41,8 @@ def _strong(key: str) -> str:
 
 
 def _web_address(text: str) -> str:
-    parts = urlsplit(text)
-    if not parts.scheme or not parts.netloc or parts.query or parts.fragment or "*" in text:
-        raise ValueError(f"{text!r} needs a scheme and an exact host, as in https://app.example")
+    if not _WEB_ADDRESS.fullmatch(text):
+        raise ValueError(f"{text!r} needs a scheme and one exact host in ASCII, as in https://app.example")
     return text.rstrip("/")
 
 

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Sequence
 
-from mcp_cluster.catalog.injection import BadValue, Plan
+from mcp_cluster.catalog.conversion import BadValue
+from mcp_cluster.catalog.injection import Plan
 from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.call import Call
-from mcp_cluster.dispatch.failure import Throttle
+from mcp_cluster.dispatch.failure import Throttle, is_interruption
 from mcp_cluster.dispatch.pools import finish
 from mcp_cluster.protocol.errors import NotFound
 
@@ -27,7 +28,9 @@ async def decide(call: Call, entry: Entry, request: McpRequest, hooks: Sequence[
                 raise TypeError(f"{hook.name} must return True or False, not {type(verdict).__name__}.")
     except (NotFound, BadValue):
         return False
-    except Exception as error:
+    except BaseException as error:
+        if is_interruption(error):
+            raise
         report_failure(entry, error)
         return None
     return True

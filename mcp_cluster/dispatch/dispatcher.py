@@ -1,6 +1,5 @@
 """The method table, and what holds for every request: its `_meta`, the limits, and sanitised failures."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
@@ -8,7 +7,7 @@ from time import perf_counter
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch import completion, discover, listen, prompts, resources, tools
 from mcp_cluster.dispatch.call import Call
-from mcp_cluster.dispatch.failure import sanitised
+from mcp_cluster.dispatch.failure import is_interruption, sanitised
 from mcp_cluster.dispatch.listen import Listen
 from mcp_cluster.dispatch.members import Members
 from mcp_cluster.dispatch.paging import Declared, Paginator
@@ -24,6 +23,7 @@ from mcp_cluster.protocol.errors import (
     retry_later,
 )
 from mcp_cluster.protocol.jsonrpc import Json, RequestId
+from mcp_cluster.settings import Settings
 
 LISTEN = "subscriptions/listen"
 
@@ -54,6 +54,10 @@ def check_version(version: str) -> None:
     if version != meta.VERSION:
         data = {"supported": [meta.VERSION], "requested": version[:100]}
         raise McpError(f"Protocol version {quoted(version)} is not supported.", UNSUPPORTED_VERSION, data)
+
+
+def overloaded(settings: Settings, limit: str) -> McpError:
+    return retry_later(503, f"This worker has too many requests in flight ({settings.limit(limit)}).")
 
 
 class Dispatcher:
@@ -92,8 +96,7 @@ class Dispatcher:
         in_flight[kind] += 1
         try:
             if in_flight[kind] > (shared.streams.capacity if kind else shared.settings.max_requests):
-                limit = shared.settings.limit("max_listeners" if kind else "max_requests")
-                raise retry_later(503, f"This worker has too many requests in flight ({limit}).")
+                raise overloaded(shared.settings, "max_listeners" if kind else "max_requests")
             with Watch(shared.watchdog, shared.settings.handler_timeout):
                 try:
                     result = await method(call, request)
@@ -120,9 +123,11 @@ class Dispatcher:
     def _answer_to(self, request: McpRequest, error: BaseException) -> McpError | None:
         """None when the request itself has been cancelled, or the process interrupted."""
         if isinstance(error, McpError):
-            return error
-        task = asyncio.current_task()
-        if isinstance(error, KeyboardInterrupt | GeneratorExit) or (task and task.cancelling()):
+            try:
+                return self._too_large(jsonrpc.encode_error(request.id, error)) or error
+            except (TypeError, ValueError) as fault:  # A handler's own error may hold what JSON cannot.
+                error = fault
+        if is_interruption(error):
             return None
         what = f"{request.method} {quoted(request.uri or request._params.get('name', ''))}"
         answer = sanitised(f"{self.site.catalog.name}: {what}", error)
@@ -131,11 +136,16 @@ class Dispatcher:
         return answer
 
     def encode(self, id: RequestId, result: Json) -> bytes:
-        settings = self.site.shared.settings
         try:
             body = jsonrpc.encode_result(id, result)
         except TypeError as error:
             raise sanitised(f"{self.site.catalog.name}: encoding a result", error) from None
-        if len(body) > settings.max_response_bytes:
-            raise McpError(f"The response is too large ({settings.limit('max_response_bytes')}).", INTERNAL_ERROR)
+        if refusal := self._too_large(body):
+            raise refusal
         return body
+
+    def _too_large(self, body: bytes) -> McpError | None:
+        settings = self.site.shared.settings
+        if len(body) <= settings.max_response_bytes:
+            return None
+        return McpError(f"The response is too large ({settings.limit('max_response_bytes')}).", INTERNAL_ERROR)

@@ -2,13 +2,14 @@
 
 import contextvars
 import time
+from copy import copy
 from typing import TYPE_CHECKING
 
 from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.access import decide, report_failure
 from mcp_cluster.dispatch.call import Call, Runtime
-from mcp_cluster.dispatch.pools import ThreadPool, finish
+from mcp_cluster.dispatch.pools import SHARES, Shares, ThreadPool, finish
 from mcp_cluster.dispatch.watchdog import Watch, Watchdog
 from mcp_cluster.events.hub import Hub
 
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
 
 _RETRY_INTERVAL = 2.0
 # Apart from the handlers' threads, and more of them, so that slow hooks do not use them up.
-_THREADS = 512
+_THREADS = 1024
+# Nor can the slow hooks of one resource, or of one caller, use up these.
+_THREADS_A_RESOURCE = 512
+_THREADS_A_CALLER = 64
 
 
 class Gatekeeper:
@@ -25,14 +29,16 @@ class Gatekeeper:
 
     def __init__(self, hub: Hub, runtime: Runtime, watchdog: Watchdog, timeout: float) -> None:
         self.hub = hub
-        self.runtime = runtime
+        self.runtime = copy(runtime)
         self.watchdog = watchdog
         self.timeout = timeout
-        self.threads = ThreadPool(_THREADS)
+        self.threads = self.runtime.threads = ThreadPool(_THREADS)
         self.now = time.monotonic()
         """As of the last sweep, which is exact enough, and free."""
         self.deciding: dict[AccessGate, float] = {}
         self.failed: dict[AccessGate, float] = {}
+        self.revoked_at: dict[str, float] = {}
+        """By subject, for listens that were still being decided then."""
 
     def sweep(self) -> None:
         """Neither a failing hook nor a stuck one may leave its listener stale without a word."""
@@ -56,7 +62,7 @@ class AccessGate:
         self._entry = entry
         self._request = request
         self._asked_again = False
-        # Hooks see the context variables of the listen request, and never another caller's.
+        # Each decision gets a copy: the listen request's context variables, and nothing that a hook has set.
         self._context = contextvars.copy_context()
 
     @property
@@ -70,11 +76,17 @@ class AccessGate:
             return
         keeper.deciding[self] = keeper.now
         if self._entry.hooks_block:
-            keeper.threads.submit(self._context, self._decide_in_thread, self._act)
+            keeper.threads.submit(self._context.copy(), self._decide_in_thread, self._act, self._shares())
         else:
-            keeper.runtime.tasks.submit(self._context, self._decide_on_loop)
+            keeper.runtime.tasks.submit(self._context.copy(), self._decide_on_loop)
+
+    def _shares(self) -> Shares:
+        caller = self._request._caller.subject or self.listener
+        return (caller, _THREADS_A_CALLER), (self._entry.cls, _THREADS_A_RESOURCE)
 
     def _decide_in_thread(self) -> bool | None:
+        if not self.is_wanted:
+            return False
         call = Call(self._keeper.runtime, self._request)
         call.may_block = True
         return finish(decide(call, self._entry, self._request))  # type: ignore[no-any-return]
@@ -83,6 +95,7 @@ class AccessGate:
         keeper = self._keeper
         call = Call(keeper.runtime, self._request)
         verdict = None
+        SHARES.set(self._shares())
         try:
             with Watch(keeper.watchdog, keeper.timeout):
                 try:
@@ -91,6 +104,7 @@ class AccessGate:
                     if call.stack:
                         await call.close(None)
         except Exception as error:
+            verdict = None
             report_failure(self._entry, error)
         finally:
             self._act(verdict, None)

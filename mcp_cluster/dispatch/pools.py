@@ -9,9 +9,10 @@ import logging
 import threading
 import types
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Hashable
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, ContextVar
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -72,7 +73,7 @@ class TaskPool:
                 awaited = context.run(job.send, None)
             except StopIteration:
                 continue
-            except Exception:
+            except BaseException:  # A runner that died here would leave the queue without one for good.
                 log.exception("A background job failed.")
                 continue
             self._waits_in_a_row += 1
@@ -90,6 +91,10 @@ class TaskPool:
 
 
 Outcome = Callable[[Any, Exception | None], None]
+Shares = tuple[tuple[Hashable, int], ...]
+"""Those on whose behalf a job runs, each with the most threads that it may hold at once."""
+
+SHARES: ContextVar[Shares] = ContextVar("shares", default=())
 
 
 class ThreadPool:
@@ -98,22 +103,25 @@ class ThreadPool:
     def __init__(self, limit: int) -> None:
         self._loop = asyncio.get_running_loop()
         self._limit = limit
-        self._jobs: SimpleQueue[tuple[Context, Callable[[], Any], Outcome] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Shares, Context, Callable[[], Any], Outcome] | None] = SimpleQueue()
         self._finished: deque[tuple[Outcome, Any, Exception | None]] = deque()
         self._loop_is_called = False
         self._growing = threading.Lock()
         self._threads = 0
         self._idle: list[None] = []
+        self._sharing = threading.Lock()
+        self._held: dict[Hashable, int] = {}
+        self._in_line: dict[Hashable, deque[Callable[[], None]]] = {}
 
-    def submit(self, context: Context, function: Callable[[], Any], on_outcome: Outcome) -> None:
+    def submit(self, context: Context, function: Callable[[], Any], on_outcome: Outcome, shares: Shares = ()) -> None:
         """`on_outcome` gets the result and the error, on the event loop."""
-        self._jobs.put((context, function, on_outcome))
+        self._jobs.put((shares, context, function, on_outcome))
         if not self._threads:
             self._add_thread()
 
-    def start(self, function: Callable[[], Any]) -> "ThreadCall":
+    def start(self, function: Callable[[], Any], shares: Shares = ()) -> "ThreadCall":
         call = ThreadCall(self._loop, function)
-        self.submit(contextvars.copy_context(), call.run, call.settle)
+        self.submit(contextvars.copy_context(), call.run, call.settle, shares or SHARES.get())
         return call
 
     def close(self) -> None:
@@ -126,25 +134,53 @@ class ThreadPool:
         with self._growing:
             if self._threads < self._limit:
                 self._idle.append(None)
-                self._threads += 1
-                threading.Thread(target=self._work, name="mcp-handler", daemon=True).start()
+                try:
+                    threading.Thread(target=self._work, name="mcp-handler", daemon=True).start()
+                    self._threads += 1
+                except RuntimeError:  # The system has no more, so the jobs wait for the threads that there are.
+                    self._idle.pop()
 
     def _work(self) -> None:
         while job := self._jobs.get():
             self._idle.pop()
             if not self._idle:
                 self._add_thread()  # in case this job blocks
-            context, function, on_outcome = job
-            try:
-                self._finished.append((on_outcome, context.run(function), None))
-            except BaseException as error:
-                self._finished.append((on_outcome, None, _ordinary(error)))
-            del job, context, function, on_outcome
+            self._run(*job)
+            del job
             self._idle.append(None)
-            if not self._loop_is_called:
-                self._loop_is_called = True
-                with suppress(RuntimeError):  # the loop has closed
-                    self._loop.call_soon_threadsafe(self._report)
+
+    def _run(self, shares: Shares, context: Context, function: Callable[[], Any], on_outcome: Outcome) -> None:
+        if shares:
+            self._run_in_turn(*shares[0], partial(self._run, shares[1:], context, function, on_outcome))
+            return
+        try:
+            self._finished.append((on_outcome, context.run(function), None))
+        except BaseException as error:
+            self._finished.append((on_outcome, None, _ordinary(error)))
+        if not self._loop_is_called:
+            self._loop_is_called = True
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._report, context=Context())
+
+    def _run_in_turn(self, owner: Hashable, most: int, job: Callable[[], None]) -> None:
+        """Past its owner's share, a job is left to one of the threads that the owner already holds."""
+        with self._sharing:
+            held = self._held.get(owner, 0)
+            if held >= most:
+                self._in_line.setdefault(owner, deque()).append(job)
+                return
+            self._held[owner] = held + 1
+        while True:
+            job()
+            with self._sharing:
+                if line := self._in_line.get(owner):
+                    job = line.popleft()
+                    continue
+                self._held[owner] -= 1
+                if not self._held[owner]:
+                    del self._held[owner]
+                    self._in_line.pop(owner, None)
+                return
 
     def _report(self) -> None:
         self._loop_is_called = False

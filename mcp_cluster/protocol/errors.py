@@ -36,8 +36,8 @@ class McpError(Exception):
 class NotFound(McpError):
     """Raised by a handler when the record that was asked for does not exist."""
 
-    def __init__(self) -> None:
-        super().__init__("Not found.")
+    def __init__(self, message: str = "Not found.") -> None:
+        super().__init__(message)
 
 
 class Refusal(McpError):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import deque
 from collections.abc import Mapping, Set
 from decimal import Decimal
 from enum import Enum
@@ -32,13 +33,16 @@ def require_finite(value: object) -> None:
             if not math.isfinite(item):
                 raise ValueError(f"JSON cannot carry {item}")
         elif isinstance(item, Mapping):
+            waiting.extend(item)
             waiting.extend(item.values())
-        elif isinstance(item, list | tuple | Set):
+        elif isinstance(item, list | tuple | Set | deque):
             waiting.extend(item)
         elif dump := getattr(item, "model_dump", None):
             waiting.append(dump())
         elif dataclasses.is_dataclass(item):
-            waiting.extend(getattr(item, field.name) for field in dataclasses.fields(item))
+            # What orjson writes: all public attributes, declared or not.
+            names = getattr(item, "__dict__", None) or [field.name for field in dataclasses.fields(item)]
+            waiting.extend(getattr(item, name) for name in names if not name.startswith("_"))
         elif isinstance(item, Enum):
             waiting.append(item.value)
 

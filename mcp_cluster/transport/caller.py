@@ -54,7 +54,7 @@ class HttpCaller(Caller):
 @lru_cache(maxsize=1024)
 def _is_nearby(peer: str) -> bool:
     try:
-        return ipaddress.ip_address(peer).is_private
+        return not ipaddress.ip_address(peer).is_global
     except ValueError:  # a Unix socket
         return True
 

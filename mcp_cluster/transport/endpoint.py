@@ -12,7 +12,7 @@ from mcp_cluster.protocol.errors import INVALID_REQUEST, McpError, Refusal, retr
 from mcp_cluster.protocol.frames import SSE, ListenFrames
 from mcp_cluster.protocol.jsonrpc import Json
 from mcp_cluster.transport.auth import Authenticator
-from mcp_cluster.transport.exchange import EVENT_STREAM, JSON, Exchange
+from mcp_cluster.transport.exchange import EVENT_STREAM, JSON, Exchange, too_slow
 from mcp_cluster.transport.legacy.http import LegacyHttp
 
 _NAMED_BY = {"resources/read": "uri", "prompts/get": "name", "tools/call": "name"}
@@ -35,8 +35,7 @@ class Endpoint:
             return
         try:
             with exchange.watch:
-                if len(caller.by_name) != len(scope["headers"]):
-                    caller.refuse_repeated_headers()
+                exchange.check_head()
                 if self.authenticator:
                     await self.authenticator.admit(scope, caller)
                 if scope["method"] == "POST":
@@ -90,8 +89,7 @@ class Endpoint:
             await exchange.fail(retry_later(503, "This worker shut down before the request finished."))
         elif not exchange.is_read:
             self._shared.metrics.refusals[408] += 1
-            message = f"The request arrived too slowly ({self._shared.settings.limit('request_timeout')})."
-            await exchange.fail(Refusal(408, message, {"connection": "close"}))
+            await exchange.fail(too_slow(self._shared.settings))
         else:
             # Cancelled by the client. Middleware still expects a response, so it gets one without a message.
             await exchange.reply(b"", 202)

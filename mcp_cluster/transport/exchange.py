@@ -1,20 +1,22 @@
 """One HTTP request and its response, which is plain JSON until something has to be sent ahead of the result."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from math import inf
 from time import monotonic
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from mcp_cluster.dispatch.dispatcher import overloaded
 from mcp_cluster.dispatch.site import Shared
 from mcp_cluster.dispatch.streams import Sink
 from mcp_cluster.dispatch.watchdog import Watch
 from mcp_cluster.protocol import jsonrpc
-from mcp_cluster.protocol.errors import McpError, Refusal
+from mcp_cluster.protocol.errors import McpError, Refusal, retry_later
 from mcp_cluster.protocol.frames import SSE
 from mcp_cluster.protocol.jsonrpc import Json, RequestId
+from mcp_cluster.settings import Settings
 from mcp_cluster.transport.caller import HttpCaller
 from mcp_cluster.transport.sinks import DIRECT, SSE_HEADERS, AsgiSink, DirectConnection, DirectSink, header_lines
 
@@ -23,6 +25,21 @@ EVENT_STREAM = "text/event-stream"
 
 _JSON_HEADERS = ((b"content-type", JSON.encode()),)
 _JSON_LINES = header_lines(_JSON_HEADERS)
+_LARGE_BODY = 64 * 1024
+
+
+def head_size(target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> int:
+    return len(target) + sum([len(name) + len(value) + len(": \r\n") for name, value in headers])
+
+
+def head_too_large(settings: Settings) -> Refusal:
+    return Refusal(431, f"The headers are too large ({settings.limit('max_header_bytes')}).")
+
+
+def too_slow(settings: Settings) -> Refusal:
+    return Refusal(
+        408, f"The request arrived too slowly ({settings.limit('request_timeout')}).", {"connection": "close"}
+    )
 
 
 @lru_cache(maxsize=64)
@@ -32,6 +49,7 @@ def _media_types(header: bytes) -> frozenset[str]:
 
 class Exchange:
     __slots__ = (
+        "_began",
         "_disconnect",
         "_send",
         "_shared",
@@ -48,6 +66,7 @@ class Exchange:
     def __init__(self, shared: Shared, scope: Scope, receive: Receive, send: Send) -> None:
         self._shared = shared
         self._send = send
+        self._began = monotonic()
         self._disconnect: asyncio.Task[None] | None = None
         self.scope = scope
         self.receive = receive
@@ -62,6 +81,15 @@ class Exchange:
         types = _media_types(self.caller.by_name.get(b"accept") or b"*/*")
         return media_type in types or "*/*" in types or f"{media_type.partition('/')[0]}/*" in types
 
+    def check_head(self) -> None:
+        scope, settings = self.scope, self._shared.settings
+        if len(self.caller.by_name) != len(scope["headers"]):
+            self.caller.refuse_repeated_headers()
+        if DIRECT not in (scope.get("extensions") or ()):  # `serve` has measured it while reading.
+            target = (scope.get("raw_path") or b"") + scope["query_string"]
+            if head_size(target, scope["headers"]) > settings.max_header_bytes:
+                raise head_too_large(settings)
+
     async def read_message(self) -> Json:
         settings, headers = self._shared.settings, self.caller.by_name
         if JSON not in _media_types(headers.get(b"content-type", b"")):
@@ -70,25 +98,39 @@ class Exchange:
         if declared.isdigit() and (len(declared) > 18 or int(declared) > settings.max_body_bytes):
             raise self._too_large()
         self.watch.due = monotonic() + settings.request_timeout
-        chunks = []
-        size = 0
-        while True:
-            event = await self.receive()
-            if event["type"] != "http.request":
-                raise Refusal(400, "The connection closed before the body was complete.")
-            chunks.append(event.get("body", b""))
-            size += len(chunks[-1])
-            if size > settings.max_body_bytes:
-                raise self._too_large()
-            if not event.get("more_body"):
-                break
+        event = await self.receive()
+        body = event.get("body", b"")
+        if event["type"] != "http.request" or event.get("more_body"):
+            body = await self._read_on(event)
+        if len(body) > settings.max_body_bytes:
+            raise self._too_large()
         self.is_read = True
         self.watch.due = inf
         self.watch.on_slow = self._cancel_on_disconnect
-        message = jsonrpc.parse(b"".join(chunks), settings.max_depth)
+        message = jsonrpc.parse(body, settings.max_depth)
         self.id = message.get("id")
         jsonrpc.check(message)
         return message
+
+    async def _read_on(self, event: Message) -> bytes:
+        """A large body is a request in flight while it arrives, which bounds the memory that all of them hold."""
+        settings, in_flight = self._shared.settings, self._shared.in_flight
+        body = bytearray()
+        is_counted = False
+        try:
+            while event["type"] == "http.request":
+                body += event.get("body", b"")
+                if not event.get("more_body") or len(body) > settings.max_body_bytes:
+                    return bytes(body)
+                if len(body) > _LARGE_BODY and not is_counted:
+                    is_counted = True
+                    in_flight[0] += 1
+                    if in_flight[0] > settings.max_requests:
+                        raise overloaded(settings, "max_requests")
+                event = await self.receive()
+        finally:
+            in_flight[0] -= is_counted
+        raise Refusal(400, "The connection closed before the body was complete.")
 
     def _too_large(self) -> Refusal:
         return Refusal(413, f"The body is too large ({self._shared.settings.limit('max_body_bytes')}).")
@@ -137,6 +179,8 @@ class Exchange:
         """Where a long stream goes. Once a listener is open on it, the endpoint must hold any `held` sink."""
         if not self.accepts(EVENT_STREAM):
             raise Refusal(406, f"A stream needs {EVENT_STREAM} in the Accept header.")
+        if self._shared.streams.gatekeeper.revoked_at.get(self.caller.subject, -inf) >= self._began:
+            raise retry_later(503, "Your streams were ended while this one was opening. Listen again.")
         self.stop_watching()
         if connection := self._direct():
             return DirectSink(connection)

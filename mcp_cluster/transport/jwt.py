@@ -21,7 +21,8 @@ log = logging.getLogger("mcp_cluster")
 _REFRESH_AFTER = 300
 _TRUST_FOR = 3600
 # Made-up key ids must not turn into a flood of requests to the issuer.
-_PAUSE_BETWEEN_FETCHES = 5
+_PAUSE_BETWEEN_FETCHES = 1
+_FETCH_TIMEOUT = 5
 _MOST_CACHED = 10_000
 _CLOCK_SKEW = 30
 
@@ -31,17 +32,15 @@ class _KeySet:
         parts = urlsplit(url)
         if parts.scheme != "https" and (parts.scheme, parts.hostname) not in _LOOPBACK:
             raise ConfigurationError("jwks_url must be an https:// URL, or http:// on loopback.")
-        self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=5)
+        self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=_FETCH_TIMEOUT)
         self._keys: list[jwt.PyJWK] = []
-        self._fetch: asyncio.Task[None] | None = None
+        self._fetch: asyncio.Task[bool] | None = None
         self._tried_at = self.fetched_at = -float("inf")
 
     async def keep_fresh(self) -> None:
         age = time.monotonic() - self.fetched_at
         if age > _TRUST_FOR:
             await self._refresh_now()
-            if time.monotonic() - self.fetched_at > _TRUST_FOR:
-                raise ConnectionError("The issuer's keys could not be fetched.")
         elif age > _REFRESH_AFTER:
             self._refresh_soon()
 
@@ -54,21 +53,26 @@ class _KeySet:
         return [key.key for key in self._keys if id in (None, key.key_id) and key.public_key_use != "enc"]
 
     async def _refresh_now(self) -> None:
-        self._refresh_soon()
-        if self._fetch and not self._fetch.done():
-            await asyncio.shield(self._fetch)
+        if not await asyncio.shield(self._refresh_soon()):
+            raise ConnectionError("The issuer's keys could not be fetched.")
 
-    def _refresh_soon(self) -> None:
-        if time.monotonic() - self._tried_at > _PAUSE_BETWEEN_FETCHES:
-            self._tried_at = time.monotonic()
+    def _refresh_soon(self) -> asyncio.Task[bool]:
+        if self._fetch is None or self._fetch.done():
             self._fetch = asyncio.create_task(self._refresh())
+        return self._fetch
 
-    async def _refresh(self) -> None:
+    async def _refresh(self) -> bool:
+        # Callers wait out the pause: a 401 would make a client discard a token that has a brand-new key.
+        await asyncio.sleep(max(0, self._tried_at + _PAUSE_BETWEEN_FETCHES - time.monotonic()))
+        self._tried_at = time.monotonic()
         try:
-            self._keys = (await asyncio.to_thread(self._client.get_jwk_set)).keys
-            self.fetched_at = time.monotonic()
+            async with asyncio.timeout(_FETCH_TIMEOUT):
+                self._keys = (await asyncio.to_thread(self._client.get_jwk_set)).keys
         except Exception as error:
             log.warning("Fetching the issuer's keys failed: %r", error)
+            return False
+        self.fetched_at = time.monotonic()
+        return True
 
 
 _LOOPBACK = {("http", host) for host in ("localhost", "127.0.0.1", "::1")}
@@ -140,7 +144,7 @@ class JwtVerifier:
                 )
                 scopes = claims.get("scope") or claims.get("scp") or ()
                 identity = Identity(claims["sub"], scopes, MappingProxyType(claims), float(claims["exp"]))
-            except (jwt.PyJWTError, TypeError, ValueError):
+            except (jwt.PyJWTError, TypeError, ValueError, OverflowError):
                 continue
             if len(self._verified) >= _MOST_CACHED:
                 self._verified.clear()

@@ -36,6 +36,7 @@ class Routes:
             allow_origin_regex=".*",  # Only allowed origins get this far.
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
+            allow_private_network=True,
             expose_headers=["mcp-session-id", "www-authenticate", "retry-after"],
         )
 

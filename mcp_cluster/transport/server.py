@@ -3,10 +3,12 @@
 import asyncio
 import socket
 import time
+from collections import deque
 from contextlib import nullcontext
 from math import inf
 from typing import Any
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp, Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -14,6 +16,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from mcp_cluster.protocol import jsonrpc
 from mcp_cluster.protocol.errors import Refusal
 from mcp_cluster.settings import Settings
+from mcp_cluster.transport.exchange import head_size, head_too_large, too_slow
 from mcp_cluster.transport.sinks import DIRECT, header_lines
 
 # Longer than load balancers keep an idle connection, so that they close it first.
@@ -21,6 +24,16 @@ _IDLE_TIMEOUT = 75
 # A request may already be on its way to a connection that looks idle.
 _LAST_CALL = 0.2
 _UNSENT_BYTES = 128 * 1024
+# Closing with input unread resets the connection, and a client that is still sending would never see its refusal.
+_LINGER = 2
+_LARGEST_READ = 256 * 1024
+# The method, the version and the line ends, which `head_size` leaves out.
+_LINE_ALLOWANCE = 32
+_NOWHERE: Any = deque(maxlen=0)
+
+
+class _StopParsing(Exception):
+    pass
 
 
 class Connection(HttpToolsProtocol):
@@ -32,37 +45,85 @@ class Connection(HttpToolsProtocol):
         self.extensions = {DIRECT: self}
         self.due = time.monotonic() + self.settings.request_timeout
         self.head_bytes: int | None = None
+        self.chunk_bytes: int | None = None
+        self.read_bytes = 0
+        self.is_deaf = False
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.extensions.clear()
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self.head_bytes is not None:
-            self.head_bytes += len(data)
-            if self.head_bytes > self.settings.max_header_bytes:
-                self._refuse_large_head()
+        if self.is_deaf:
+            return
+        self.read_bytes = len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self._refuse(Refusal(400, "This is not a valid HTTP/1.1 request."))
+        else:
+            # The parser keeps an unfinished header or trailer to itself, so count what goes in.
+            if self.head_bytes is not None:
+                self.head_bytes += self.read_bytes
+                if self.head_bytes > self.settings.max_header_bytes + _LINE_ALLOWANCE:
+                    self._refuse(head_too_large(self.settings))
+            elif self.chunk_bytes is not None:
+                self.chunk_bytes += len(data)
+                if self.chunk_bytes > self.settings.max_header_bytes + _LARGEST_READ:
+                    self._refuse(head_too_large(self.settings))
 
     def on_message_begin(self) -> None:
+        if self.cycle and not self.cycle.response_complete:
+            # Pipelined requests would queue without bound. The client must send them again, as HTTP provides.
+            self.cycle.keep_alive = False
+            self.is_deaf = True
+            raise _StopParsing
         super().on_message_begin()
         self.scope["extensions"] = self.extensions  # type: ignore[typeddict-item]
         self.head_bytes = 0
-        if self.due != inf:
-            self.due = time.monotonic() + self.settings.request_timeout
+        self.chunk_bytes = None
+        self.due = time.monotonic() + self.settings.request_timeout
 
     def on_headers_complete(self) -> None:
-        self.head_bytes = None
-        self.due = inf
-        super().on_headers_complete()
+        limit = self.settings.max_header_bytes
+        if (self.head_bytes or 0) + self.read_bytes > limit and head_size(self.url, self.headers) > limit:
+            self._refuse(head_too_large(self.settings))
+            raise _StopParsing
+        if not self.parser.should_upgrade():
+            self.head_bytes = None
+            self.due = inf
+            super().on_headers_complete()
+
+    def on_chunk_header(self) -> None:
+        self.chunk_bytes = 0
+        self.headers = _NOWHERE  # A trailer must not pass for a header, which a proxy may have vouched for.
+
+    def on_body(self, body: bytes) -> None:
+        if self.chunk_bytes is not None:
+            self.chunk_bytes -= len(body)
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self.head_bytes is None:
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        if self.pipeline:
-            super().on_response_complete()
-        elif not self.transport.is_closing():
+        if not self.transport.is_closing():
             # The sweep stands in for uvicorn's timer after each response.
             self.due = time.monotonic() + _IDLE_TIMEOUT
             self.flow.resume_reading()
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client and `curl --http2` offer HTTP/2 with a request, and the parser then skips its body."""
+        headers = [header for header in self.headers if header[0] != b"upgrade"]
+        if len(headers) == len(self.headers):
+            self._refuse(Refusal(405, "This server is not a proxy."))
+        else:
+            head = b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), self.url, header_lines(headers))
+            self.parser = httptools.HttpRequestParser(self)
+            self.data_received(head + rest)
 
     def shutdown(self) -> None:
         self.retire(0)
@@ -71,19 +132,29 @@ class Connection(HttpToolsProtocol):
         self.loop.call_later(_LAST_CALL, super().shutdown)
 
     def expire(self) -> None:
-        if self.head_bytes is None:
+        if self.head_bytes is None or self.is_deaf:
             self.transport.close()
         else:
-            self._refuse(408, f"The request arrived too slowly ({self.settings.limit('request_timeout')}).")
+            self._refuse(too_slow(self.settings))
 
-    def _refuse_large_head(self) -> None:
-        self._refuse(431, f"The headers are too large ({self.settings.limit('max_header_bytes')}).")
-
-    def _refuse(self, status: int, message: str) -> None:
-        if not self.transport.is_closing():
-            body = jsonrpc.encode_error(None, Refusal(status, message))
-            self._write(status, b"content-type: application/json\r\nconnection: close\r\n", body)
+    def _refuse(self, refusal: Refusal) -> None:
+        if self.is_deaf or self.transport.is_closing():
+            return
+        self.is_deaf = True
+        cycle = self.cycle
+        is_running = cycle and not cycle.response_complete
+        if is_running and cycle.response_started:
             self.transport.close()
+            return
+        if is_running:
+            cycle.disconnected = True
+            cycle.message_event.set()
+            self.extensions.clear()
+        body = jsonrpc.encode_error(None, refusal)
+        self._write(refusal.status, b"content-type: application/json\r\nconnection: close\r\n", body)
+        self.transport.write_eof()
+        self.flow.resume_reading()
+        self.due = time.monotonic() + _LINGER
 
     def _write(self, status: int, lines: bytes, body: bytes) -> None:
         head = b"%b%b%bcontent-length: %d\r\n\r\n" % (STATUS_LINE[status], self.date_line, lines, len(body))
@@ -131,6 +202,7 @@ class HttpServer(uvicorn.Server):
             log_level="warning",
             access_log=False,
             proxy_headers=False,
+            reset_contextvars=True,  # A proxy sends many callers' requests down one connection.
             server_header=False,
             backlog=65535,
             timeout_keep_alive=_IDLE_TIMEOUT,

@@ -1,9 +1,12 @@
-"""A block that gathers changes, and publishes them only if it succeeds."""
+"""A block that gathers changes, and publishes them only if it succeeds.
+
+A change joins every batch that is open around it, because the commit may belong to any of them: the inner one's
+stands even if the outer block fails, and the outer one's comes after the inner batch has published.
+"""
 
 import asyncio
 import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 
 from mcp_cluster.events.change import Change
@@ -12,48 +15,65 @@ from mcp_cluster.events.publisher import Publisher
 
 
 class Batch:
-    """An inner batch publishes by itself, since its own commit stands even if the outer block then fails."""
-
     def __init__(self, current: "ContextVar[Batch | None]", publisher: Callable[[], Publisher]) -> None:
         self._current = current
         self._publisher = publisher
-        self._lock = threading.Lock()
-        self._changes: dict[str, dict[Change, None]] | None = None
+        self._pid: int | None = None
+        self._outer: list[Batch] = []
+        self._changes: dict[tuple[str, Change], None] | None = None
 
     def add(self, channel: str, changes: Sequence[Change]) -> bool:
-        """False when the block is not running here, as for a task that outlives it or a forked child."""
-        if self._pid != os.getpid():
-            return False
-        with self._lock:
-            if self._changes is None:
-                return False
-            self._changes.setdefault(channel, {}).update(dict.fromkeys(changes))
-            return True
+        """False when no block is running here, as for a task that outlives it or a forked child."""
+        return any([batch._gather(channel, changes) for batch in self._open_batches()])  # noqa: C419 (all must gather)
 
     def __enter__(self) -> None:
+        if self._pid is not None:
+            raise RuntimeError("A batch serves one block. Call Mcp.batch() again for another.")
         self._publisher()  # A missing bus shows before the block does its work.
         self._pid = os.getpid()
         self._changes = {}
-        self._token = self._current.set(self)
+        if outer := self._current.get():
+            self._outer = outer._open_batches()
+        # Never reset: a generator's block may end out of order or in another context, and a closed batch is inert.
+        self._current.set(self)
 
     def __exit__(self, kind: object, *_: object) -> None:
         failures = []
-        for channel, changes in self._close(kind):
+        for channel, changes in self._close(kind).items():
             try:
                 self._publisher().publish_blocking(channel, changes)
             except PublishError as failure:
-                failures.append(failure)  # The other servers' changes still go out.
-        if failures:
-            raise failures[0]
+                failures.append(failure)
+        _raise_first(failures)
 
     async def __aenter__(self) -> None:
         self.__enter__()
 
     async def __aexit__(self, kind: object, *_: object) -> None:
-        await asyncio.gather(*(self._publisher().publish(*each) for each in self._close(kind)))
+        if sends := [self._publisher().publish(*each) for each in self._close(kind).items()]:
+            # The block has committed, so a cancellation must not stop these before they start.
+            _raise_first(await asyncio.shield(asyncio.gather(*sends, return_exceptions=True)))
 
-    def _close(self, failure: object) -> list[tuple[str, list[Change]]]:
-        self._current.reset(self._token)
-        with self._lock:
-            gathered, self._changes = self._changes or {}, None
-        return [] if failure else [(channel, list(changes)) for channel, changes in gathered.items()]
+    def _open_batches(self) -> "list[Batch]":
+        return [batch for batch in (*self._outer, self) if batch._changes is not None and batch._pid == os.getpid()]
+
+    def _gather(self, channel: str, changes: Sequence[Change]) -> bool:
+        if (gathered := self._changes) is not None:
+            gathered.update({(channel, change): None for change in changes})
+        # Looking again stands in for a lock, which a fork could inherit while another thread holds it.
+        return self._changes is not None
+
+    def _close(self, failure: object) -> dict[str, list[Change]]:
+        gathered, self._changes = self._changes, None
+        by_channel: dict[str, list[Change]] = {}
+        if gathered and not failure:
+            for channel, change in gathered.copy():
+                by_channel.setdefault(channel, []).append(change)
+        return by_channel
+
+
+def _raise_first(outcomes: Iterable[BaseException | None]) -> None:
+    if failures := [outcome for outcome in outcomes if outcome]:
+        for other in failures[1:]:
+            failures[0].add_note(f"Also: {other}")
+        raise failures[0]

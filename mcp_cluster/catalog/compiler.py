@@ -4,6 +4,8 @@ import inspect
 import re
 import typing
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -14,18 +16,26 @@ from mcp_cluster.catalog.injection import Injector, Offer, Plan
 from mcp_cluster.catalog.model import Catalog, PromptEntry, ResourceEntry, ToolEntry
 from mcp_cluster.catalog.routing import RouteError, Router
 from mcp_cluster.catalog.schemas import InputShape, OutputShape
-from mcp_cluster.declare.components import Described, Prompt, Resource, Server, Tool, parsed_template
+from mcp_cluster.declare.components import Described, Prompt, Resource, Server, Tool, note_server, parsed_template
 from mcp_cluster.declare.metadata import CacheHint
 from mcp_cluster.declare.naming import name_of
 from mcp_cluster.protocol.jsonrpc import Json
 from mcp_cluster.protocol.template import Template
+from mcp_cluster.protocol.uri import UriError
 
 C = TypeVar("C", bound=Described)
 E = TypeVar("E")
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
-# A hook under the wrong name would never run, and so let everybody in.
-_MISSPELLED_HOOKS = {"should_register": "shouldRegister", "authorise": "authorize"}
+# A hook under the wrong name would let everybody in, and a flag would leave listeners without news.
+_MISSPELLINGS = {
+    "should_register": "shouldRegister",
+    "authorise": "authorize",
+    "mimeType": "mime_type",
+    "uriTemplate": "uri_template",
+    "listChanged": "list_changed",
+    "resourceSubscriptions": "resource_subscriptions",
+}
 
 
 def compile_server(server: type[Server]) -> Catalog:
@@ -36,7 +46,16 @@ def compile_server(server: type[Server]) -> Catalog:
     catalog = _Compiler(server, faults).compile()
     if faults.found:
         raise CompileError(server.__name__, faults.found)
+    for entry in catalog.templates.values():
+        note_server(entry.cls, server, partial(_template_serving, catalog.router))
     return catalog
+
+
+def _template_serving(router: Router[ResourceEntry], uri: str) -> type | None:
+    with suppress(UriError):
+        if (found := router.resolve(uri)) and found[0].template:
+            return found[0].cls
+    return None
 
 
 def _by_key(entries: dict[str, E]) -> Mapping[str, E]:
@@ -47,12 +66,14 @@ class _Compiler:
     def __init__(self, server: type[Server], faults: Faults) -> None:
         self._server = server
         self._faults = faults
-        self._injector = Injector(self._checked(server, "services", describe.sequence) or (), faults)
+        self._injector = Injector(server, self._checked(server, "services", describe.sequence) or (), faults)
         self._router: Router[ResourceEntry] = Router()
 
     def compile(self) -> Catalog:
         server = self._server
         info = self._listing(server, {**COMMON, "version": ("version", describe.name)})
+        with self._faults.of(server):
+            describe.name("version", server.version)
         self._checked(server, "instructions", describe.text)
         self._checked(server, "list_changed", describe.flag)
         self._checked(server, "resource_subscriptions", describe.flag)
@@ -85,6 +106,9 @@ class _Compiler:
 
     def _listing(self, cls: type[Described], fields: Fields) -> Json:
         self._checked(cls, "name", describe.name)
+        for wrong, right in _MISSPELLINGS.items():
+            if hasattr(cls, wrong) and not getattr(cls, right, None):
+                self._faults.add(cls, f"{wrong} has no effect. Rename it to {right}.")
         values = {key: self._checked(cls, attribute, check) for key, (attribute, check) in fields.items()}
         return describe.present(name=str(name_of(cls)), **values)
 
@@ -109,9 +133,6 @@ class _Compiler:
         handle = plan(cls, "handle", offer)
         if handle is None:
             self._faults.add(cls, "needs a handle method.")
-        for wrong, right in _MISSPELLED_HOOKS.items():
-            if hasattr(cls, wrong) and not hasattr(cls, right):
-                self._faults.add(cls, f"{wrong} would never be called. Rename it to {right}.")
         # Hooks also run for lists, where there are no values.
         names = (*offer.always, *offer.sometimes)
         for_hooks = Offer(sometimes=names, lists=offer.lists)
@@ -155,7 +176,7 @@ class _Compiler:
             **common,
             template=template,
             mime_type=common["listing"].get("mimeType"),
-            members=self._injector.plan_method(cls, "members", Offer(given={"after": None, "limit": None})),
+            members=self._members(cls),
             converters={name: converter for _, name, converter in common["handle"].values if converter},
         )
         if pattern:
@@ -166,6 +187,12 @@ class _Compiler:
                     self._faults.add(cls, f"{method} needs a uri_template.")
         self._route(cls, entry, uri)
         return entry
+
+    def _members(self, cls: type[Resource]) -> Plan | None:
+        plan = self._injector.plan_method(cls, "members", Offer(given={"after": None, "limit": None}))
+        if plan and len(plan.values) < 2:
+            self._faults.add(cls, "members lists one page at a time. Give it the parameters after and limit.")
+        return plan
 
     def _route(self, cls: type[Resource], entry: ResourceEntry, uri: str) -> None:
         unsafe = bool(self._checked(cls, "allow_unsafe_paths", describe.flag))

@@ -10,26 +10,20 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from functools import partial
+from typing import Any, Literal
 
+from mcp_cluster.catalog.conversion import Converter, convert, converter_for, split_optional
 from mcp_cluster.catalog.faults import Faults
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.declare.service import Service
-from mcp_cluster.protocol.errors import McpError, quoted
 
-Converter = Callable[[Any], Any]
 Style = Literal["function", "coroutine", "generator", "async generator"]
 
 _EMPTY = inspect.Parameter.empty
-_TEXT_TYPES = (_EMPTY, str, Any, object)
-_COLLECTIONS = (list, dict, Sequence, Mapping)
-
-
-class BadValue(McpError):
-    """A client's value that an `Annotated` conversion refused."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,13 +57,6 @@ class Plan:
         return arguments
 
 
-def convert(converter: Converter, name: str, value: object) -> Any:
-    try:
-        return converter(value)
-    except (ValueError, TypeError, ArithmeticError, LookupError):
-        raise BadValue(f"{quoted(value)} is not a valid {name}.") from None
-
-
 @dataclass(slots=True, eq=False)
 class Provider:
     service: Service
@@ -80,6 +67,11 @@ class Provider:
     @property
     def per_request(self) -> bool:
         return self.service.scope == "request"
+
+    @property
+    def recipe(self) -> Hashable:
+        """Servers share a service only if they also agree on everything that it is made from."""
+        return self.service, *(provider.recipe for _, provider in self.plan.services)
 
 
 def style_of(function: Callable[..., Any]) -> Style:
@@ -94,18 +86,22 @@ def style_of(function: Callable[..., Any]) -> Style:
     return "generator" if any(map(inspect.isgeneratorfunction, layers)) else "function"
 
 
-def _split_optional(annotation: Any) -> tuple[Any, bool]:
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
-        others = [each for each in typing.get_args(annotation) if each is not type(None)]
-        if len(others) == 1:
-            return others[0], True
-    return annotation, False
+def _as_context_manager(factory: Callable[..., Any]) -> Callable[..., Any]:
+    """A decorator may have made it one already, and only its result shows that."""
+
+    def make(**arguments: Any) -> Any:
+        made = factory(**arguments)
+        if inspect.isasyncgen(made):
+            return asynccontextmanager(lambda: made)()
+        return contextmanager(lambda: made)() if inspect.isgenerator(made) else made
+
+    return make
 
 
 class Injector:
     """Plans the calls of one server."""
 
-    def __init__(self, services: Sequence[Service | type], faults: Faults) -> None:
+    def __init__(self, server: type, services: Sequence[Service | type], faults: Faults) -> None:
         self._faults = faults
         self._declared: dict[Any, Service] = {}
         self._planning: list[Any] = []
@@ -114,7 +110,9 @@ class Injector:
         for each in services:
             service = Service(each) if isinstance(each, type) else each
             if not isinstance(service, Service) or not callable(service.factory or service.provides):
-                faults.add("services", f"{each!r} must be a class, or Service(Type, factory).")
+                faults.add(server, f"each of services must be a class or Service(Type, factory), not {each!r}.")
+            elif service.provides in (str, McpRequest) or not isinstance(service.provides, Hashable):
+                faults.add(server, f"a service cannot provide {service.provides!r}. Give it a type of its own.")
             elif service.scope not in ("worker", "request"):
                 faults.add(service.provides, f"scope must be 'worker' or 'request', not {service.scope!r}.")
             elif self._declared.setdefault(service.provides, service) != service:
@@ -130,7 +128,13 @@ class Injector:
         if not callable(function):
             self._faults.add(owner, f"{name} must be a method.")
             return None
-        return self._plan(owner, name, function, offer, skip=int(inspect.isfunction(declared)))
+        takes_self = function is declared and hasattr(declared, "__get__")
+        if takes_self and not inspect.signature(function).parameters:
+            self._faults.add(owner, f"{name} needs self as its first parameter.")
+        plan = self._plan(owner, name, function, offer, skip=int(takes_self))
+        if name != "handle" and plan.style in ("generator", "async generator"):
+            self._faults.add(owner, f"{name} must return its result. Only handle may yield.")
+        return plan
 
     def plan_constructor(self, owner: type) -> Plan | None:
         plan = self._plan(owner, "__init__", owner, Offer())
@@ -149,10 +153,8 @@ class Injector:
             self._planning.pop()
             if service.scope == "worker" and (plan.request or any(p.per_request for _, p in plan.services)):
                 self._faults.add(provides, "outlives the request that it asks for. Give it scope='request'.")
-            if inspect.isasyncgenfunction(make):
-                make = asynccontextmanager(make)
-            elif inspect.isgeneratorfunction(make):
-                make = contextmanager(make)
+            if plan.style in ("generator", "async generator"):
+                make = _as_context_manager(make)
             self.providers[provides] = Provider(service, make, plan)
         return self.providers[provides]
 
@@ -176,6 +178,7 @@ class Injector:
     def _annotation(self, function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
         if parameter.annotation is _EMPTY:
             return _EMPTY
+        function = function.func if isinstance(function, partial) else function
         source = inspect.unwrap(function.__init__ if isinstance(function, type) else function)  # type: ignore[misc]
         module = getattr(source, "__globals__", None) or vars(sys.modules[function.__module__])
         known = {getattr(each, "__name__", ""): each for each in (McpRequest, *self._declared)}
@@ -187,7 +190,7 @@ class Injector:
 
     def _fill(self, plan: Plan, parameter: inspect.Parameter, annotation: Any, offer: Offer) -> None:
         name = parameter.name
-        kind, takes_none = _split_optional(annotation)
+        kind, takes_none = split_optional(annotation)
         given = next((key for key, wanted in offer.given.items() if wanted is not None and wanted == kind), name)
         if parameter.kind is parameter.POSITIONAL_ONLY:
             if parameter.default is _EMPTY:
@@ -200,11 +203,11 @@ class Injector:
         elif given in offer.given:
             plan.values.append((name, given, None))
         elif name in offer.always or name in offer.sometimes:
-            plan.values.append((name, name, _converter(name, kind, name in offer.lists)))
-            if name not in offer.always and parameter.default is _EMPTY:
-                if not takes_none:
-                    raise ValueError(f"may be absent there. Give it a default: `{name}: str | None = None`.")
+            plan.values.append((name, name, converter_for(name, kind, name in offer.lists)))
+            if parameter.default is _EMPTY and takes_none:
                 plan.nones[name] = None
+            elif parameter.default is _EMPTY and name not in offer.always:
+                raise ValueError(f"may be absent there. Give it a default: `{name}: str | None = None`.")
         elif name == "request" and kind is _EMPTY:
             plan.request.append(name)
         elif parameter.default is _EMPTY:
@@ -213,24 +216,3 @@ class Injector:
                 f"has no source. Use the name of a value ({names}), annotate it as McpRequest, or add its type to "
                 "the server's services."
             )
-
-
-def _converter(name: str, kind: Any, is_list: bool) -> Converter | None:
-    if typing.get_origin(kind) is Annotated:
-        inner, *extras = typing.get_args(kind)
-        if converters := [extra for extra in extras if callable(extra)]:
-            return converters[-1]  # type: ignore[no-any-return]
-        if not all(isinstance(extra, str) for extra in extras):
-            raise ValueError("has no conversion in its Annotated. Put a function there: `Annotated[int, int]`.")
-        kind, _ = _split_optional(inner)
-    if is_list and kind is not str:
-        holds_text = all(each in _TEXT_TYPES for each in typing.get_args(kind))
-        if kind in _TEXT_TYPES or ((typing.get_origin(kind) or kind) in _COLLECTIONS and holds_text):
-            return None
-    elif not is_list and getattr(kind, "__supertype__", kind) in _TEXT_TYPES:
-        return None
-    wanted = getattr(kind, "__name__", str(kind))
-    raise ValueError(
-        f"arrives as {'list[str]' if is_list else 'str'}, and an annotation alone converts nothing. Declare that "
-        f"type, or name a conversion: `{name}: Annotated[{wanted}, {wanted}]`."
-    )

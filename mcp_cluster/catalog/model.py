@@ -1,11 +1,12 @@
 """The compiled form of a server."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
 
-from mcp_cluster.catalog.injection import Converter, Plan, Provider, convert
+from mcp_cluster.catalog.conversion import Converter, convert
+from mcp_cluster.catalog.injection import Plan, Provider
 from mcp_cluster.catalog.routing import Router
 from mcp_cluster.catalog.schemas import InputShape, OutputShape
 from mcp_cluster.declare.components import Server
@@ -79,7 +80,22 @@ class Catalog:
 def _comparable(entry: ResourceEntry, name: str, value: object) -> Hashable:
     if converter := entry.converters.get(name):
         converted = convert(converter, name, value)
-        # Objects that compare by identity would never be equal to the next conversion's.
-        if isinstance(converted, Enum) or any("__eq__" in vars(base) for base in type(converted).__mro__[:-1]):
-            value = converted
-    return value if isinstance(value, Hashable) else repr(value)
+        # NaN, or an object that compares by identity, would never equal the next conversion's.
+        with suppress(ValueError, TypeError, ArithmeticError):
+            if converted == convert(converter, name, value):
+                value = converted
+    return _frozen(value)
+
+
+def _frozen(value: object) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    if isinstance(value, Set):
+        return frozenset(value)
+    if isinstance(value, Mapping):
+        return frozenset((key, _frozen(each)) for key, each in value.items())
+    try:
+        hash(value)
+    except TypeError:
+        return repr(value)
+    return value

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from mcp_cluster.app import Mcp, McpApp
-from mcp_cluster.settings import MEMORY_URL, ConfigurationError, load_settings
+from mcp_cluster.settings import MEMORY_URL, ConfigurationError, Settings
 
 
 def load_app(target: str) -> McpApp:
@@ -14,9 +14,11 @@ def load_app(target: str) -> McpApp:
     name, _, attribute = target.strip().partition(":")
     root = Path.cwd()
     if name.endswith(".py") or "/" in name:
-        path = Path(os.path.abspath(name.removesuffix(".py")))
-        root = root if path.is_relative_to(root) and path != root else path.parent
+        path = Path(os.path.abspath(os.path.expanduser(name.removesuffix(".py"))))
+        root = _import_root(path, near=not os.path.isabs(os.path.expanduser(name)))
         name = ".".join(path.relative_to(root).parts)
+        if project := next((each for each in path.parents if (each / "pyproject.toml").exists()), None):
+            sys.path.insert(0, str(project))
     sys.path.insert(0, str(root))
     if not name or name.startswith("."):
         raise ConfigurationError(f"{target!r} is not a module. Give one like app.routes, or a file.")
@@ -35,7 +37,18 @@ def load_app(target: str) -> McpApp:
     raise ConfigurationError(f'{name} registers no server. Call Mcp.web("/mcp", YourServer) in it.')
 
 
+def _import_root(path: Path, *, near: bool) -> Path:
+    """A host names a file in full and starts in any folder, so only a relative path says where to import from."""
+    here = Path.cwd()
+    if near and here in path.parents and "." not in str(path.relative_to(here)):
+        return here
+    return next((each for each in path.parents if not (each / "__init__.py").exists()), path.parent)
+
+
 def default_to_memory_bus() -> None:
-    """For commands that run exactly one process."""
-    if load_settings().redis_url is None:
-        os.environ["MCP_REDIS_URL"] = MEMORY_URL
+    """For commands that run exactly one process.
+
+    Set in the environment, it would win over a URL that the module loads as it is imported.
+    """
+    Settings.model_fields["redis_url"].default = MEMORY_URL
+    Settings.model_rebuild(force=True)

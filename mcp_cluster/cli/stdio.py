@@ -1,11 +1,15 @@
+import logging
+
 import click
 import uvloop
 
 from mcp_cluster.cli.logs import configure_logging
 from mcp_cluster.cli.modules import default_to_memory_bus, load_app
-from mcp_cluster.settings import ConfigurationError
+from mcp_cluster.settings import MEMORY_URL, ConfigurationError
 from mcp_cluster.transport.stdio import Stdio, claim_standard_streams
 from mcp_cluster.worker.worker import Worker
+
+log = logging.getLogger("mcp_cluster")
 
 
 @click.command()
@@ -23,6 +27,10 @@ def stdio(module: str, name: str) -> None:
     if name not in app._local:
         raise ConfigurationError(f"{module} calls Mcp.local with {', '.join(app._local) or 'no name'}, not {name!r}.")
     catalog, identity = app._local[name]
+    if app.settings.redis_url == MEMORY_URL and (catalog.server.resource_subscriptions or catalog.server.list_changed):
+        log.warning(
+            "There is no Redis in MCP_REDIS_URL, so listeners hear only of changes that this process publishes."
+        )
 
     async def serve() -> None:
         worker = Worker(app.settings, [catalog], app._open())

@@ -4,7 +4,7 @@ Each may define `handle`, `shouldRegister` and `authorize`, as `def` or `async d
 choose, so the bases do not declare them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, Generic
 
@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 from mcp_cluster.declare.metadata import CacheHint, ContentAnnotations, Icon, PromptArgument, ToolAnnotations
 from mcp_cluster.declare.service import Service
 from mcp_cluster.protocol.template import Template
+from mcp_cluster.protocol.uri import excerpt
 
 Input = TypeVar("Input", default=None)
 Output = TypeVar("Output", default=None)
@@ -41,11 +42,24 @@ class Resource(Described):
 
     @classmethod
     def uriFor(cls, /, **variables: object) -> str:
-        if cls.uri_template:
-            return parsed_template(cls.uri_template).uri_for(variables, match=getattr(cls, "match", None))
-        if variables:
-            raise ValueError(f"{cls.__name__} has a fixed URI, so it takes no variables.")
-        return cls.uri
+        """A ValueError if the URI would be read as other values, or by another template of its servers."""
+        if not cls.uri_template:
+            if variables:
+                raise ValueError(f"{cls.__name__} has a fixed URI, so it takes no variables.")
+            return cls.uri
+        uri = parsed_template(cls.uri_template).uri_for(variables, match=getattr(cls, "match", None))
+        rival = None
+        for template_serving in vars(cls).get("_servers", {}).values():
+            if (rival := template_serving(uri)) in (cls, None):
+                return uri
+        if rival:
+            raise ValueError(f"{cls.__name__} cannot hold these values: {rival.__name__} serves {excerpt(uri)}.")
+        return uri
+
+
+def note_server(resource: Any, server: type, template_serving: Callable[[str], type | None]) -> None:
+    """Let `uriFor` ask a compiled server which of its templates gets a URI."""
+    resource._servers = {**vars(resource).get("_servers", {}), server: template_serving}
 
 
 class Prompt(Described):

@@ -1,16 +1,18 @@
 """Running users' code: making services and instances, and keeping blocking functions off the event loop."""
 
+import asyncio
 import contextvars
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
+import anyio
+
 from mcp_cluster.catalog.injection import Plan, Provider
 from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
-from mcp_cluster.declare.service import Service
 from mcp_cluster.dispatch.pools import TaskPool, ThreadCall, ThreadPool
 
 
@@ -20,20 +22,36 @@ class Runtime:
     def __init__(self, threads: int) -> None:
         self.threads = ThreadPool(threads)
         self.tasks = TaskPool()
-        self.services: dict[Service, Any] = {}
+        self.services: dict[Provider, Any] = {}
 
     async def start_services(self, providers: Iterable[Provider], stack: AsyncExitStack) -> None:
-        call = Call(self, None, stack)
+        clean_ups = AsyncExitStack()
+        # However the worker ends, that is no error of a service's, so what follows a bare `yield` runs.
+        stack.push_async_callback(clean_ups.aclose)
+        call = Call(self, None, clean_ups)
         call.may_block = True  # Nothing is served yet, and a factory may need the running loop.
+        made: dict[Hashable, Any] = {}
         for provider in providers:
-            if not provider.per_request and provider.service not in self.services:
-                self.services[provider.service] = await call.make(provider)
+            if not provider.per_request:
+                if provider.recipe not in made:
+                    made[provider.recipe] = await call.make(provider)
+                self.services[provider] = made[provider.recipe]
 
 
 class Call:
     """One request's services, and the instance that its hooks and its handler share."""
 
-    __slots__ = ("_instance", "_instance_of", "_made", "_request", "_runtime", "_thread", "may_block", "stack")
+    __slots__ = (
+        "_instance",
+        "_instance_of",
+        "_made",
+        "_request",
+        "_runtime",
+        "_shield",
+        "_thread",
+        "may_block",
+        "stack",
+    )
 
     def __init__(self, runtime: Runtime, request: McpRequest | None, stack: AsyncExitStack | None = None) -> None:
         self._runtime = runtime
@@ -72,17 +90,21 @@ class Call:
         async def clean_up() -> None:
             await stack.__aexit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
-        if self._thread and not self._thread.ended:
-            # The request was cancelled, but its thread still uses the services.
-            self._thread.after = partial(self._runtime.tasks.submit, contextvars.copy_context(), clean_up)
-        else:
-            await clean_up()
+        self._shield.shield = True
+        try:
+            if self._thread and not self._thread.ended:
+                # The request was cancelled, but its thread still uses the services.
+                self._thread.after = partial(self._runtime.tasks.submit, contextvars.copy_context(), clean_up)
+            else:
+                await clean_up()
+        finally:
+            self._shield.__exit__(None, None, None)
 
     async def _bind(self, plan: Plan, request: McpRequest | None, values: Mapping[str, Any]) -> dict[str, Any]:
         arguments = plan.bind(request, values)
         for parameter, provider in plan.services:
             if not provider.per_request:
-                arguments[parameter] = self._runtime.services[provider.service]
+                arguments[parameter] = self._runtime.services[provider]
                 continue
             if self._made is None:
                 self._made = {}
@@ -97,14 +119,19 @@ class Call:
         if style == "coroutine":
             return await make()
         if style == "function":
-            on_loop = self.may_block or isinstance(provider.make, type)
-            return make() if on_loop else await self.in_thread(make)
-        stack = self.stack = self.stack or AsyncExitStack()
-        if style == "async generator":
-            return await stack.enter_async_context(make())
-        if self.may_block:
-            return stack.enter_context(make())
+            made = make() if self.may_block or isinstance(provider.make, type) else await self.in_thread(make)
+            return await made if inspect.iscoroutine(made) else made
+        stack = self.stack or self._open_stack()
         manager = make()
+
+        async def leave(*outcome: Any) -> None:
+            """Gives None, since one service that swallows an error must not make the others commit."""
+            if style == "async generator":
+                await manager.__aexit__(*outcome)
+            elif self.may_block:
+                manager.__exit__(*outcome)
+            else:
+                await asyncio.shield(self.in_thread(partial(manager.__exit__, *outcome)))
 
         def enter() -> Any:
             # Registered from the thread, so that a request cancelled meanwhile still cleans up.
@@ -112,7 +139,15 @@ class Call:
             stack.push_async_exit(leave)
             return service
 
-        async def leave(*outcome: Any) -> Any:
-            return await self.in_thread(partial(manager.__exit__, *outcome))
+        if style == "generator":
+            return enter() if self.may_block else await self.in_thread(enter)
+        service = await manager.__aenter__()
+        stack.push_async_exit(leave)
+        return service
 
-        return await self.in_thread(enter)
+    def _open_stack(self) -> AsyncExitStack:
+        # A middleware's cancel scope would cancel every await of the clean-up. A service may open scopes too, so the
+        # one that will shield it has to be entered first.
+        self._shield = anyio.CancelScope().__enter__()
+        self.stack = AsyncExitStack()
+        return self.stack

@@ -90,7 +90,9 @@ def content_block(response: McpResponse, as_text: str | None = None) -> Json:
         block = {"type": "resource", "resource": _encoded(uri, value, own_type)}
     else:
         uri, own_type = _own_address(response)
-        block = describe.present(type="resource_link", uri=uri, mimeType=own_type, **value)
+        fields = {key: describe.optional(describe.MEMBER[key][1], f"A link's {key}", value[key]) for key in value}
+        describe.name("A link's name", value["name"])
+        block = describe.present(type="resource_link", uri=uri, mimeType=own_type, **fields)
     if response.annotations is not None:
         block["annotations"] = describe.content_annotations("withAnnotations", response.annotations)
     return _with_meta(block, response)

@@ -5,7 +5,7 @@ from mcp_cluster.catalog.model import Catalog
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.call import Call
 from mcp_cluster.dispatch.site import Site
-from mcp_cluster.protocol import meta
+from mcp_cluster.protocol import json, meta
 from mcp_cluster.protocol.jsonrpc import Json
 
 
@@ -32,5 +32,5 @@ async def discover(site: Site, call: Call, request: McpRequest) -> Json:
         instructions=catalog.server.instructions,
         ttlMs=catalog.cache.ttl_ms,
         cacheScope=catalog.cache.scope,
-        _meta={**(own_meta or {}), meta.SERVER_INFO: info},
+        _meta={**{key: json.fragment(value) for key, value in (own_meta or {}).items()}, meta.SERVER_INFO: info},
     )

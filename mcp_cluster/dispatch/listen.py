@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
-from mcp_cluster.catalog.injection import BadValue
+from mcp_cluster.catalog.conversion import BadValue
 from mcp_cluster.catalog.model import ResourceEntry
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.access import decide_each

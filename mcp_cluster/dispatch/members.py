@@ -1,20 +1,23 @@
 """The rows that a template lists from the application's own store."""
 
+import logging
 from itertools import compress
 from typing import Any, cast
 
 import orjson
 
 from mcp_cluster.catalog import describe
-from mcp_cluster.catalog.injection import BadValue
+from mcp_cluster.catalog.conversion import BadValue
 from mcp_cluster.catalog.model import Catalog, Entry, ResourceEntry
 from mcp_cluster.declare.components import Resource
 from mcp_cluster.declare.metadata import ResourceMember
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.access import decide, decide_each
 from mcp_cluster.dispatch.call import Call
+from mcp_cluster.dispatch.failure import Throttle
 from mcp_cluster.dispatch.paging import Rows
-from mcp_cluster.protocol.uri import UriError
+
+log = logging.getLogger("mcp_cluster")
 
 
 class Members:
@@ -25,6 +28,9 @@ class Members:
         self.name = entry.template.text
         self._catalog = catalog
         self._entry = entry
+        self._template = entry.template
+        self._variables = set(entry.template.variables)
+        self._warnings = Throttle(60)
         self._uri_for = cast(type[Resource], entry.cls).uriFor
         self._plan = entry.members
         # `authorize` is asked about each row. It may well deny the template as a whole and allow some of them.
@@ -42,11 +48,14 @@ class Members:
         questions: list[tuple[Entry, McpRequest]] = []
         for member in members:
             self._check(member, after)
-            uri = self._uri_for(**member.variables)
             try:
+                uri = self._uri_for(**member.variables)
                 found = self._catalog.identify(uri)
-            except (UriError, BadValue):
-                continue  # It could not be read.
+            except (ValueError, BadValue) as fault:
+                # One odd row in the store must not take the whole list down.
+                if self._warnings.allows(None):
+                    log.warning("%s leaves out a member that could not be read: %s", entry.cls.__name__, fault)
+                continue
             if found and found[0] is entry:
                 keys.append(member.key)
                 listings.append(self._listing(member, uri))
@@ -61,6 +70,8 @@ class Members:
     def _check(self, member: ResourceMember, after: Any) -> None:
         describe.require(isinstance(member, ResourceMember), "Each row of members", "a ResourceMember", member)
         describe.require(isinstance(member.key, str | int), "A member's key", "a string or an integer", member.key)
+        if not self._template.required <= member.variables.keys() <= self._variables:
+            raise ValueError(f"A member of {self.name} needs that template's variables, not {[*member.variables]}.")
         if member.key == after:
             raise ValueError(f"{self._entry.cls.__name__}.members must give only the rows after the key `after`.")
 

@@ -86,7 +86,10 @@ class Paginator:
             "cacheScope": "private" if request._caller.identity and (position or cursor) else self._scope,
         }
         if position:
-            result["nextCursor"] = site.shared.sealer.seal(position, binding, site.shared.settings.cursor_ttl)
+            lifetime = site.shared.settings.cursor_ttl
+            result["nextCursor"] = site.shared.sealer.seal(position, binding, lifetime)
+            # A page that is still cached must leave time to follow its cursor.
+            result["ttlMs"] = min(site.catalog.cache.ttl_ms, int(lifetime * 500))
         return result
 
     async def _fill(

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -14,6 +14,7 @@ from mcp_cluster.app import Mcp, McpApp
 from mcp_cluster.catalog.compiler import compile_server
 from mcp_cluster.declare.components import Server
 from mcp_cluster.declare.request import Identity
+from mcp_cluster.declare.service import Service
 from mcp_cluster.events.memory import MemoryBus
 from mcp_cluster.events.publisher import Publisher
 from mcp_cluster.protocol import jsonrpc, meta
@@ -38,6 +39,11 @@ class _Diversion:
 _diversions: dict[McpApp, _Diversion] = {}
 
 
+def _with_services(server: type[Server], services: Sequence[Service | type]) -> type[Server]:
+    by_type = {each.provides if isinstance(each, Service) else each: each for each in (*server.services, *services)}
+    return type(server.__name__, (server,), {"services": tuple(by_type.values())})
+
+
 class Subscription:
     def __init__(self, acknowledged: Json, messages: asyncio.Queue[Json]) -> None:
         self.acknowledged = acknowledged
@@ -52,7 +58,7 @@ class Subscription:
 class Client:
     """Methods give the protocol's results as dictionaries, and raise its errors as McpError.
 
-    Further keyword arguments override settings.
+    `services` take the place of the server's own for the same types. Further keyword arguments override settings.
     """
 
     def __init__(
@@ -61,12 +67,15 @@ class Client:
         *,
         identity: Identity | None = None,
         capabilities: Json | None = None,
+        headers: Mapping[str, str] | None = None,
+        services: Sequence[Service | type] = (),
         app: McpApp = Mcp,
         **settings: Any,
     ) -> None:
         self.notifications: list[Json] = []
         """The progress and log messages so far."""
-        self._catalog = compile_server(server)
+        self._catalog = compile_server(_with_services(server, services) if services else server)
+        self._headers = [(name.lower().encode(), value.encode()) for name, value in (headers or {}).items()]
         self._identity = identity
         self._capabilities = capabilities
         self._app = app
@@ -84,6 +93,7 @@ class Client:
             worker = Worker(self._settings, [self._catalog], self._app._open())
             await stack.enter_async_context(worker.running())
             self._connection = LineConnection(worker.dispatchers[self._catalog], self._identity, self._receive)
+            self._connection.caller.raw_headers = self._headers
             self._stack = stack.pop_all()
         return self
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from mcp_cluster.declare.request import Caller, Identity, McpRequest
 from mcp_cluster.dispatch.dispatcher import Dispatcher, check_meta, check_version
+from mcp_cluster.dispatch.failure import sanitised
 from mcp_cluster.dispatch.listen import Listen
 from mcp_cluster.dispatch.streams import Listener
 from mcp_cluster.protocol import jsonrpc
@@ -48,8 +49,8 @@ class LineConnection:
     def __init__(self, dispatcher: Dispatcher, identity: Identity | None, write: Callable[[bytes], None]) -> None:
         self._dispatcher = dispatcher
         self._settings = dispatcher.site.shared.settings
-        self._caller = Caller()
-        self._caller.identity = identity
+        self.caller = Caller()
+        self.caller.identity = identity
         self._session: LocalSession | None = None
         self.requests: dict[RequestId, asyncio.Task[None]] = {}
         self.listeners: dict[RequestId | None, Listener] = {}
@@ -115,7 +116,10 @@ class LineConnection:
             else:
                 reply = self._dispatcher.encode(id, result)
         except McpError as error:
-            reply = jsonrpc.encode_error(id, error)
+            try:
+                reply = jsonrpc.encode_error(id, error)
+            except (TypeError, ValueError) as fault:
+                reply = jsonrpc.encode_error(id, sanitised("Encoding an error's data", fault))
         if self.requests.get(id) is asyncio.current_task():  # Otherwise it has been cancelled.
             del self.requests[id]
             if reply:
@@ -127,13 +131,13 @@ class LineConnection:
             if self._session and method == "initialize":
                 raise McpError("This connection has been initialized already.", INVALID_REQUEST)
             if self._session:
-                return await self._session.answer(message, self._caller, self._notify, self._session.ask)
+                return await self._session.answer(message, self.caller, self._notify, self._session.ask)
             if method == "initialize":
                 session = LocalSession(self._dispatcher, params, self._send)
-                await session.open(self._caller, _LineSink(self, None))
+                await session.open(self.caller, _LineSink(self, None))
                 self._session = session
-                return await session.introduce(self._caller)
+                return await session.introduce(self.caller)
             if method == "ping":
                 return {}
         check_version(check_meta(params))
-        return await self._dispatcher.dispatch(McpRequest(id, method, params, self._caller, self._notify))
+        return await self._dispatcher.dispatch(McpRequest(id, method, params, self.caller, self._notify))

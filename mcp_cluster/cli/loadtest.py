@@ -3,6 +3,7 @@ import re
 import secrets
 import signal
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -143,6 +144,9 @@ def loadtest(
                 print_summary(report)
     except OSError as error:
         raise _CannotRun(str(error)) from None
+    except Exception:  # Python would exit with 1, which is kept for the server's faults.
+        traceback.print_exc()
+        raise _CannotRun("The load tester itself failed.") from None
     sys.exit(report["exit_code"])
 
 
@@ -177,7 +181,10 @@ def _counting_interrupts(record: Record) -> Iterator[None]:
     def count(*_: object) -> None:
         record.interrupts += 1
 
-    before = {number: signal.signal(number, count) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under nohup.
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, count) for number in numbers}
     try:
         yield
     finally:

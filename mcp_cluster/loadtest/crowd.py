@@ -57,6 +57,7 @@ class Crowd:
             for number in numbers:
                 if number not in uris:
                     uris[number], self._topics[number] = plan.uri_of(number), Topic()
+                self._topics[number].listeners += 1
             topics = {uris[number]: self._topics[number] for number in numbers}
             yield Listener(id, id % len(self.targets), topics, id in slow, id in reading)
 
@@ -93,12 +94,15 @@ class Crowd:
         self._open[listener.target] += 1
         listener.stream, listener.has_opened, listener.failures = stream, True, 0
 
-    def lost(self, listener: Listener, by_choice: bool) -> None:
+    def lost(self, listener: Listener, stream: Stream, by_choice: bool) -> None:
         self._open[listener.target] -= 1
         listener.stream = None
         if by_choice:
             self._queues[listener.target].put_nowait(listener)
         else:
+            self.catch_up()
+            for subscription in stream.subscriptions.values():
+                subscription.notify(monotonic(), self.tally.ending_latency)
             self._retry(listener, 0)
 
     # Opening
@@ -128,9 +132,9 @@ class Crowd:
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT):
                 await target.connect(stream, _SLOW_RECEIVE_BUFFER if listener.slow else 0)
-                if stream.transport and stream.answered:
+                if stream.answered:
                     params = listen_params(list(listener.topics), lists=False)
-                    stream.transport.write(target.request(listener.id, "subscriptions/listen", params))
+                    stream.send(target.request(listener.id, "subscriptions/listen", params))
                     await stream.answered
         except OSError as error:
             if not stream.subscriptions:
@@ -165,7 +169,7 @@ class Crowd:
         pause = self._plan.slow_pause * self._plan.random(f"pause {listener.id}").random()
         while True:
             transport = listener.stream and listener.stream.transport
-            if transport:
+            if transport and not transport.is_closing():
                 transport.pause_reading()
             try:
                 await asyncio.sleep(pause)

@@ -13,17 +13,18 @@ from mcp_cluster.loadtest.histogram import Histogram
 
 # Times are kept for this many seconds, and at most twice as many. Older ones are estimated.
 _HISTORY = 30.0
-# A notification that answers more publishes than this is measured by a weighted sample of them.
-_STRATA = 3
+# Merged publishes are measured by a weighted sample, about this large over all of a URI's listeners together.
+_SAMPLE = 256
 
 
 class Topic:
     """One URI's publishes, by position. A failed one keeps its place, with its time negated."""
 
-    __slots__ = ("dropped", "owed", "sent", "times")
+    __slots__ = ("dropped", "listeners", "owed", "sent", "times")
 
     def __init__(self) -> None:
         self.times = array("d")
+        self.listeners = 0
         self.dropped = 0
         self.sent = 0
         self.owed = 0
@@ -31,7 +32,7 @@ class Topic:
 
     def send(self, due: float) -> None:
         times = self.times
-        if times and abs(times[0]) < due - 2 * _HISTORY and abs(times[-1]) < due:
+        if times and abs(times[0]) < due - 2 * _HISTORY:
             old = bisect_left(times, due - _HISTORY, key=abs)
             del times[:old]
             self.dropped += old
@@ -61,8 +62,8 @@ class Subscription:
         """Whether this answers any publish."""
         topic = self.topic
         first, end = self.heard, topic.owed
-        if end - first == 1:
-            latencies.add(now - topic.times[first - topic.dropped] if first >= topic.dropped else now - self.heard_at)
+        if end - first == 1 and first >= topic.dropped:
+            latencies.add(now - topic.times[first - topic.dropped])
         elif end > first:
             self._measure_merged(now, latencies)
         self.heard = topic.sent
@@ -70,13 +71,14 @@ class Subscription:
         return end > first
 
     def _measure_merged(self, now: float, latencies: Histogram) -> None:
+        """The oldest always counts, so the maximum is exact."""
         first, end = self.heard, self.topic.owed
         while (oldest := self._due(first)) < 0:
             first += 1
         latencies.add(now - oldest)
-        width = -((first + 1 - end) // _STRATA) or 1
+        width = (end - first - 1) * self.topic.listeners // (_SAMPLE + self.topic.listeners) + 1
         for start in range(first + 1, end, width):
-            weight = min(width, end - start)
+            weight = width if start + width < end else end - start
             if (due := self._due(start + int(random() * weight))) > 0:
                 latencies.add(now - due, weight)
 

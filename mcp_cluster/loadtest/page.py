@@ -12,6 +12,7 @@ from mcp_cluster.loadtest.words import duration, figure
 from mcp_cluster.protocol.jsonrpc import Json
 
 _SERIES = {"max": "grey", "p99": "orange", "p50": "blue"}
+_COUNTS = {"frames_per_second": "Frames a second", "publishes_per_second": "Publishes a second", "open": "Open streams"}
 _BARS = 48
 
 _PAGE = """<!doctype html>
@@ -28,8 +29,8 @@ _PAGE = """<!doctype html>
 <section class="verdict {outcome}"><strong>{outcome}</strong><div>{reasons}</div></section>
 {notes}
 <section class="tiles">{tiles}</section>
-<section class="cards">{charts}</section>
-<section class="cards">{tables}</section>
+<section class="cards charts">{charts}</section>
+<section class="cards tables">{tables}</section>
 <footer>Latency runs from when a publish was due to the next notification of its URI on each stream.
 Made by <code>mcp-cluster loadtest</code>.</footer>
 </body>
@@ -78,11 +79,10 @@ def _charts(report: Json) -> Iterator[str]:
         yield _latency_over_time(report, time)
     if report["latency_ms"]:
         yield _distribution(report)
-    throughput = {"frames_per_second": ("frames", "blue"), "publishes_per_second": ("publishes", "orange")}
-    for title, series in (("Throughput, a second", throughput), ("Open streams", {"open": ("", "blue")})):
-        y = linear_axis(max(point[key] for point in timeline for key in series), _short, whole=True)
-        marks = [line([(p["second"], p[key]) for p in timeline], time, y, series[key][1]) for key in reversed(series)]
-        yield chart(title, {name: colour for name, colour in series.values() if name}, time, y, marks)
+    for key, title in _COUNTS.items():
+        points = [(point["second"], point[key]) for point in timeline]
+        y = linear_axis(max(value for _, value in points), _short, whole=True)
+        yield chart(title, {}, time, y, [line(points, time, y, "blue")])
 
 
 def _latency_over_time(report: Json, time: Axis) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -17,21 +18,23 @@ CONNECTIONS = 16
 class _Connection(Response):
     __slots__ = ("_body", "_done")
 
-    async def ask(self, request: bytes) -> bytes:
-        if self.transport is None:
-            raise ConnectionError("connection closed without an answer")
-        self.status = 0
-        self._body = bytearray()
-        self._done = asyncio.get_running_loop().create_future()
-        self.transport.write(request)
-        if fault := await self._done:
-            raise ConnectionError(fault)
-        return bytes(self._body)
-
     def __init__(self) -> None:
         super().__init__()
         self._body = bytearray()
         self._done: asyncio.Future[str | None] | None = None
+
+    async def ask(self, request: bytes) -> bytes:
+        self.status = 0
+        self._body.clear()
+        self._done = asyncio.get_running_loop().create_future()
+        try:
+            self.send(request)
+            if fault := await self._done:
+                raise ConnectionError(fault)
+        except BaseException:
+            self.close()
+            raise
+        return bytes(self._body)
 
     def on_body(self, body: bytes) -> None:
         self._body += body
@@ -50,6 +53,7 @@ class Reads:
         self._tally = tally
         self._asked_at: dict[tuple[int, str], float] = {}
         self._queue: asyncio.Queue[tuple[int, str]] = asyncio.Queue()
+        self._idle: list[_Connection] = []
         self.waiting = 0
 
     def ask(self, listener: int, uri: str, now: float) -> None:
@@ -59,34 +63,30 @@ class Reads:
             self.waiting += 1
 
     async def serve(self) -> None:
-        connection = _Connection()
         while True:
             id, uri = key = await self._queue.get()
             asked_at = self._asked_at.pop(key)
             try:
                 async with asyncio.timeout(ANSWER_TIMEOUT):
-                    body = await self._exchange(
-                        connection, self._target.request(id, "resources/read", {"uri": uri}, uri)
-                    )
+                    answer, body = await self._exchange(self._target.request(id, "resources/read", {"uri": uri}, uri))
             except OSError as error:
-                connection.close()
-                connection = _Connection()
                 self._tally().note_failure("read failed", self._position, error)
             else:
-                if connection.status == 200 and _has_contents(body, connection.is_events):
+                if answer.status == 200 and _has_contents(body, answer.is_events):
                     self._tally().read_latency.add(monotonic() - asked_at)
                 else:
-                    self._tally().note("read failed", self._position, self._target.refusal(connection.status, body))
+                    self._tally().note("read failed", self._position, self._target.refusal(answer.status, body))
+                self._idle.append(answer)
             self.waiting -= 1
 
-    async def _exchange(self, connection: _Connection, request: bytes) -> bytes:
-        if connection.transport:
-            try:
-                return await connection.ask(request)
-            except ConnectionError:  # A server may close an idle connection at any moment.
-                connection.close()
+    async def _exchange(self, request: bytes) -> tuple[_Connection, bytes]:
+        if self._idle:
+            with suppress(ConnectionError):  # A server may close an idle connection at any moment.
+                connection = self._idle.pop()
+                return connection, await connection.ask(request)
+        connection = _Connection()
         await self._target.connect(connection)
-        return await connection.ask(request)
+        return connection, await connection.ask(request)
 
 
 def _has_contents(body: bytes, is_events: bool) -> bool:

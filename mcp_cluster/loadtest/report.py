@@ -7,7 +7,7 @@ from mcp_cluster.loadtest.crowd import STALE_EXAMPLES
 from mcp_cluster.loadtest.histogram import Histogram
 from mcp_cluster.loadtest.run import Record
 from mcp_cluster.loadtest.timeline import Span
-from mcp_cluster.loadtest.verdict import EXIT_CODES, Verdict, bottleneck, judge, own_delay
+from mcp_cluster.loadtest.verdict import EXIT_CODES, bottleneck, judge, own_delay
 from mcp_cluster.protocol.jsonrpc import Json
 
 FORMAT = 1
@@ -16,7 +16,7 @@ PERCENTILES = {"p50": 50, "p99": 99, "p99.9": 99.9, "max": 100}
 
 def build_report(record: Record) -> Json:
     plan, tally, standing, load = record.plan, record.tally, record.standing, record.load
-    verdict: Verdict = judge(record)
+    verdict = judge(record)
     seconds = record.load_seconds or 1
     failures = dict(load.failures) if load else {}
     return {
@@ -61,6 +61,7 @@ def build_report(record: Record) -> Json:
         "latency_ms": _summary(tally.latency),
         "slow_reader_latency_ms": _summary(tally.slow_latency),
         "final_round_latency_ms": _summary(tally.final_latency),
+        "ending_latency_ms": _summary(tally.ending_latency),
         "read_latency_ms": _summary(tally.read_latency),
         "publish_latency_ms": _summary(load.trips) if load else None,
         "generator": {

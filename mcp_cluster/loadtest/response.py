@@ -8,6 +8,8 @@ import orjson
 
 ANSWER_TIMEOUT = 30
 
+_NO_ANSWER = "connection closed without an answer"
+
 
 def message_in(event: bytes) -> Any:
     """None for a comment or an event without data. Raises ValueError."""
@@ -39,6 +41,11 @@ class Response(asyncio.Protocol):
         """The response is over. This may be called again when the connection closes."""
         raise NotImplementedError
 
+    def send(self, request: bytes) -> None:
+        if self.transport is None or self.transport.is_closing():
+            raise ConnectionError(_NO_ANSWER)
+        self.transport.write(request)
+
     def close(self) -> None:
         transport, self.transport, self.parser = self.transport, None, None
         if transport:
@@ -46,7 +53,7 @@ class Response(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self.parser = httptools.HttpResponseParser(self)
 
     def data_received(self, data: bytes) -> None:
         if parser := self.parser:
@@ -61,7 +68,7 @@ class Response(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self.transport:
             # Without a length or chunks, the close is what ends a body.
-            self.finish(None if self.status else "connection closed without an answer")
+            self.finish(None if self.status else _NO_ANSWER)
             self.close()
 
     def on_header(self, name: bytes, value: bytes) -> None:

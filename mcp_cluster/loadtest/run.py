@@ -23,6 +23,7 @@ Phase = Literal["opening", "publishing", "settling", "final round"]
 _SAMPLE_INTERVAL = 0.5
 _POLL_INTERVAL = 0.1
 _SHORTEST_QUIET = 0.5
+_OPENING_PATIENCE = 10
 _FINAL_ROUNDS = 3
 _BUSY = 0.9
 
@@ -70,7 +71,7 @@ class Run:
         record = self._record
         for target in self._targets:
             target.probe()
-        self._send([0])  # A wrong name or Redis shows here, before any stream is opened.
+        self._send([self._plan.uris - 1])  # A wrong name or Redis shows here, before any stream is opened.
         with Fleet(self._plan, self._targets) as self._fleet:
             try:
                 self._open()
@@ -91,7 +92,7 @@ class Run:
             hopeless = record.interrupts or record.tally.count("left out")
             return 0 if hopeless else plan.listeners - record.standing.tried
 
-        self._wait_for_none(unopened, plan.settle + plan.ramp * plan.processes / plan.listeners)
+        self._wait_for_none(unopened, max(plan.settle, _OPENING_PATIENCE) + plan.ramp * plan.processes / plan.listeners)
         record.opening_seconds = time.monotonic() - start
 
     def _load(self) -> None:
@@ -117,6 +118,7 @@ class Run:
                 record.load_frames += tally.frames
                 record.cpu_seconds += sum(cpu)
                 record.busy_seconds += (now - before) * (max(cpu) > _BUSY * (now - before))
+                self._show(record)
         finally:
             load.stop.set()
 
@@ -184,7 +186,8 @@ class Run:
             tally.merge(reply.tally)
             record.standing.merge(reply.standing)
         record.tally.merge(tally)
-        self._show(record)
+        if record.phase != "publishing":  # That phase shows its sample once it is in the timeline.
+            self._show(record)
         return tally, [reply.cpu_seconds for reply in replies]
 
     @property

@@ -94,7 +94,7 @@ class Stream(Response):
             if kind:
                 self._crowd.tally.note(kind, self._listener.target, cause)
             if self.subscriptions:
-                self._crowd.lost(self._listener, by_choice=kind is None)
+                self._crowd.lost(self._listener, self, by_choice=kind is None)
             self._answer()
 
     def _answer(self) -> None:
@@ -117,7 +117,7 @@ class Stream(Response):
             if params["_meta"][SUBSCRIPTION_ID] != listener.id:
                 cause = "a frame of another subscription"
             elif method == ACKNOWLEDGED and not self.subscriptions:
-                self._acknowledge(params["notifications"].get("resourceSubscriptions") or (), now)
+                self._acknowledge(params["notifications"].get("resourceSubscriptions") or [], now)
                 return None
             elif method != UPDATED:
                 cause = quote(method)

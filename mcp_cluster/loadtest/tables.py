@@ -11,6 +11,7 @@ _LATENCIES = {
     "latency_ms": "Publish to notification",
     "slow_reader_latency_ms": "Slow readers",
     "final_round_latency_ms": "Final round",
+    "ending_latency_ms": "Publish to stream's end",
     "read_latency_ms": "Notification to read",
     "publish_latency_ms": "Publish call",
 }
@@ -70,18 +71,19 @@ def _totals(report: Json) -> Iterator[list[str]]:
         return ", ".join(f"{report[group][name]:,} {name}" for name in names)
 
     def rate(group: str) -> str:
-        return f"{figure(report[group]['per_second'])} a second"
+        return f"{figure(report[group]['per_second'])}/s"
 
     stale = listed("listeners", "stale") if report["judged"] or report["listeners"]["stale"] else "not judged"
     yield ["Listeners", f"{listed('listeners', 'wanted', 'open')}, {stale}"]
-    yield ["Streams", listed("streams", "opened", "refused", "ended", "churned", "reopened")]
+    churned = ["churned"] if report["plan"]["churn"] else []
+    yield ["Streams", listed("streams", "refused", "ended", *churned, "reopened")]
     yield ["Publishes", f"{listed('publishes', 'succeeded', 'failed')}; {rate('publishes')}"]
     yield ["Frames", f"{listed('frames', 'received', 'extra', 'unasked')}; {rate('frames')}"]
     if report["plan"]["read_after_notify"]:
         yield ["Reads", listed("reads", "succeeded", "failed")]
     own, processes = report["generator"], counted(report["plan"]["processes"], "process", "processes")
     yield [
-        "Load tester",
+        "Generator",
         f"{processes} at {own['cpu_share']:.0%} CPU; own delay {duration(own['own_delay_ms'] / 1000)}",
     ]
 

@@ -17,10 +17,9 @@ Step = Literal["open", "load", "settle", "judge", "final round", "report"]
 Message = Step | list[Publish] | Literal["failed"]
 """A list holds publishes that are about to be sent, and "failed" takes back the latest list."""
 
-_MOST_CAUSES = 40
-_FILES = "open files (raise `ulimit -n`, or add --processes)"
+_MOST_CAUSES = 20
 _OWN_LIMITS = {
-    errno.EMFILE: _FILES,
+    errno.EMFILE: "open files (raise `ulimit -n`, or add --processes)",
     errno.ENFILE: "open files on this machine (raise fs.file-max)",
     errno.EADDRNOTAVAIL: "local ports (widen net.ipv4.ip_local_port_range, or give more --url addresses)",
     errno.ENOBUFS: "socket memory",
@@ -40,13 +39,15 @@ class Tally:
     latency: Histogram = field(default_factory=Histogram)
     slow_latency: Histogram = field(default_factory=Histogram)
     final_latency: Histogram = field(default_factory=Histogram)
+    ending_latency: Histogram = field(default_factory=Histogram)
+    """Of publishes that the end of a stream answered, in place of a notification."""
     read_latency: Histogram = field(default_factory=Histogram)
     loop_lag: Histogram = field(default_factory=Histogram)
     incidents: Counter[Incident] = field(default_factory=Counter)
 
     def note(self, kind: Kind, target: int, cause: str, times: int = 1) -> None:
         # A server can word each refusal differently.
-        if (kind, target, cause) not in self.incidents and sum(k[0] == kind for k in self.incidents) >= _MOST_CAUSES:
+        if (kind, target, cause) not in self.incidents and len({cause, *self.causes(kind)}) > _MOST_CAUSES:
             cause = "other causes"
         self.incidents[kind, target, cause] += times
 
@@ -68,7 +69,7 @@ class Tally:
     def merge(self, other: "Tally") -> None:
         for name in ("frames", "extra", "opened", "reopened", "churned"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        for name in ("latency", "slow_latency", "final_latency", "read_latency", "loop_lag"):
+        for name in ("latency", "slow_latency", "final_latency", "ending_latency", "read_latency", "loop_lag"):
             getattr(self, name).merge(getattr(other, name))
         for incident, times in other.incidents.items():
             self.note(*incident, times)

@@ -40,7 +40,9 @@ def judge(record: Record) -> Verdict:
 
 def own_delay(record: Record) -> float:
     """How much of the p99 may be the load tester's own."""
-    return record.tally.loop_lag.percentile(99) + (record.load.own_lag.percentile(99) if record.load else 0)
+    lag = record.tally.loop_lag.percentile(99) + (record.load.own_lag.percentile(99) if record.load else 0)
+    # While very many sockets are ready, the loop reads them several times over before it runs a timer.
+    return min(lag, record.tally.latency.percentile(99))
 
 
 def bottleneck(record: Record) -> str | None:
@@ -73,9 +75,10 @@ def _misses_p99(record: Record) -> bool:
 
 def _miss_may_be_ours(record: Record) -> bool:
     latency, limit = record.tally.latency, record.plan.max_p99 or 0
-    if not bottleneck(record) or latency.percentile(1) > limit:
+    if latency.percentile(1) > limit:  # Even the fastest deliveries missed it.
         return False
-    return bool(_saturation(record)) or latency.percentile(99) - own_delay(record) <= limit
+    delay = own_delay(record)
+    return bool(_saturation(record)) or (delay > _NOTICEABLE_LAG and latency.percentile(99) - delay <= limit)
 
 
 def _p99_against_limit(record: Record, side: str) -> str:
@@ -89,7 +92,7 @@ def _missing(record: Record) -> int:
 
 def _first_cause(record: Record) -> str:
     causes = record.tally.causes("refused") or record.tally.causes("ended")
-    return f" Most often: {causes[0]}" if causes else ""
+    return f" Most often: {causes[0]}" if causes else " The server gave no answer."
 
 
 def _failures(record: Record) -> Iterator[str]:
@@ -140,13 +143,20 @@ def _doubts(record: Record) -> Iterator[str]:
     if plan.read_after_notify and not tally.read_latency.total and (causes := tally.causes("read failed")):
         yield f"No read succeeded. Most often: {causes[0]}"
     if _misses_p99(record) and _miss_may_be_ours(record):
-        yield f"{_p99_against_limit(record, 'over')} The load tester's own delay may account for that."
+        own = f"The load tester's own delay, {duration(own_delay(record))}, may account for that."
+        yield f"{_p99_against_limit(record, 'over')} {own}"
 
 
 def _notes(record: Record) -> Iterator[str]:
     tally, load = record.tally, record.load
     if found := bottleneck(record):
         yield found
+    if load and (tally.count("refused") or tally.count("ended")):
+        fewest = min((span.open for span in record.timeline.spans), default=0)
+        yield (
+            f"Streams were refused {counted(tally.count('refused'), 'time')} and ended "
+            f"{counted(tally.count('ended'), 'time')}. The fewest seen open under load was {fewest:,}."
+        )
     if unasked := tally.count("unasked"):
         yield f"{counted(unasked, 'frame')} came that nobody asked for, such as {tally.causes('unasked')[0]}."
     if load and load.succeeded and load.failures:

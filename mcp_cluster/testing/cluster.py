@@ -68,7 +68,7 @@ class LocalWorker:
         with self.process.stdout as lines:
             for line in lines:
                 self._lines.append(line)
-                if not self.url and (serving := _SERVING.match(line)):
+                if not self.url and (serving := _SERVING.search(line)):
                     self.origin, self.port, self.url = serving[1], int(serving[2]), serving[1] + serving[3]
                     self._settled.set()
         self._settled.set()
@@ -120,7 +120,9 @@ class LocalCluster:
         return self._launch(env or {}, options).waitUntilReady()
 
     def _launch(self, env: Mapping[str, str], options: tuple[str, ...]) -> LocalWorker:
-        self.workers.append(LocalWorker(self._module, {**os.environ, **self.env, **env}, self._cwd, *options))
+        # A blank, unlike an empty value, also overrides a .env file.
+        environment = {**os.environ, "MCP_METRICS_PORT": " ", **self.env, **env}
+        self.workers.append(LocalWorker(self._module, environment, self._cwd, *options))
         return self.workers[-1]
 
     def _stop_workers(self) -> None:

@@ -23,18 +23,20 @@ def _digest(catalog: Catalog) -> str:
 
 
 class Description:
-    def __init__(self, sites: Sequence[Site], shared: Shared) -> None:
+    def __init__(self, sites: Sequence[Site], shared: Shared, *, http: bool = True) -> None:
         self._shared = shared
         self._fixed = {
             "format": FORMAT,
             "version": version("mcp-cluster"),
             "host": socket.gethostname(),
             "pid": os.getpid(),
+            "transport": "http" if http else "stdio",
             "started_at": int(time.time()),
             "servers": {site.catalog.name: _digest(site.catalog) for site in sites},
             "keys": shared.sealer.fingerprints if shared.settings.secret_key else [],
             "capacity": shared.streams.capacity,
             "max_listeners": shared.settings.max_listeners,
+            "max_listeners_set": "max_listeners" in shared.settings.model_fields_set,
         }
 
     def __call__(self) -> str:

@@ -11,6 +11,7 @@ from mcp_cluster.protocol.text import printable
 from mcp_cluster.settings import Settings
 
 _ROOT = "mcp_cluster"
+_KEPT_AT_EACH_END = 16_000
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 # Each has two groups: what leads up to a secret, and the secret.
 _PASSWORDS = (re.compile(r"(://[^\s/:]*:)([^\s/]+)(?=@)"), re.compile(r"(password=)([^\s&]+)", re.IGNORECASE))
@@ -34,14 +35,14 @@ class TextFormatter(logging.Formatter):
         self._secrets[:0] = [re.compile(f"(){re.escape(each)}") for each in longest_first if len(each) >= 8]
 
     def format(self, record: logging.LogRecord) -> str:
-        message, details = printable(self._masked(record.getMessage())), self._details(record)
+        message, details = printable(self.masked(record.getMessage())), self._details(record)
         line = f"{self.formatTime(record)} {record.levelname} [{record.process}] {message}"
         return f"{line}\n{_indented(details)}" if details else line
 
     def make_safe(self, record: logging.LogRecord) -> bool:
         """As a filter, for the sake of an application's own handlers and formatters."""
         message = record.getMessage()
-        if (safe := printable(self._masked(message))) != message:
+        if (safe := printable(self.masked(message))) != message:
             record.msg, record.args = safe, None
         if details := self._details(record):
             record.exc_text = _indented(details)
@@ -51,11 +52,15 @@ class TextFormatter(logging.Formatter):
         error = record.exc_info[1] if record.exc_info else None
         parts = [error is not None and "".join(traceback.format_exception(error)), record.stack_info]
         parts.append(vars(record).get("exception"))  # One that another process has already written out.
-        return self._masked("\n".join(str(part).rstrip() for part in parts if part))
+        return self.masked("\n".join(str(part).rstrip() for part in parts if part))
 
-    def _masked(self, text: str) -> str:
+    def masked(self, text: str) -> str:
+        """Without secrets, and without the middle of a text so long that writing it would stall the worker."""
         for pattern in (*self._secrets, *_PASSWORDS, _BEARER):
             text = pattern.sub(r"\1***", text)
+        if len(text) > 3 * _KEPT_AT_EACH_END:
+            cut = len(text) - 2 * _KEPT_AT_EACH_END
+            text = f"{text[:_KEPT_AT_EACH_END]} [{cut} characters left out] {text[-_KEPT_AT_EACH_END:]}"
         return text
 
 
@@ -66,13 +71,13 @@ class JsonFormatter(TextFormatter):
             "level": record.levelname.lower(),
             "logger": record.name,
             "pid": record.process,
-            "message": self._masked(record.getMessage()),
+            "message": self.masked(record.getMessage()),
         }
         if details := self._details(record):
             fields["exception"] = details
         for name, value in vars(record).items():
             if name not in _STANDARD_FIELDS:
-                fields.setdefault(name, value if isinstance(value, int | float | None) else self._masked(str(value)))
+                fields.setdefault(name, value if isinstance(value, int | float | None) else self.masked(str(value)))
         # Unlike orjson, this escapes everything outside printable ASCII, lone surrogates too.
         return json.dumps(fields, separators=(",", ":"))
 

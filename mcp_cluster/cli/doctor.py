@@ -1,0 +1,103 @@
+import textwrap
+from collections.abc import Iterator
+
+import click
+from rich.console import Console
+
+from mcp_cluster.cli.checks import Finding
+from mcp_cluster.cli.checks.permissions import check_permissions
+from mcp_cluster.cli.checks.probe import send_probe
+from mcp_cluster.cli.checks.proxy import time_acknowledgement
+from mcp_cluster.cli.checks.workers import check_workers
+from mcp_cluster.cli.options import header_option
+from mcp_cluster.cli.roster import (
+    Row,
+    counted,
+    make_console,
+    make_table,
+    milliseconds,
+    nobody_in,
+    read_roster,
+    shared_bus,
+)
+from mcp_cluster.events.errors import BusUnavailableError, PublishError
+from mcp_cluster.protocol.text import printable
+from mcp_cluster.settings import ConfigurationError, Settings, load_settings
+
+
+@click.command()
+@click.option("--url", help="Also check that streams pass through this endpoint, the one that clients use.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 60, min_open=True),
+    default=3,
+    show_default=True,
+    help="Seconds to wait for each answer.",
+)
+@header_option
+def doctor(url: str | None, timeout: float, headers: dict[str, str]) -> None:
+    """Send a probe through the bus, and look for faults in the set-up.
+
+    Run it with the workers' MCP_REDIS_URL and MCP_NAMESPACE. It exits with 1 on any finding. No client is disturbed.
+    """
+    settings, console = load_settings(), make_console()
+    findings: list[Finding] = []
+    try:
+        for finding in _check_cluster(settings, timeout, console):
+            findings.append(finding)  # one by one, so that a failure keeps the earlier ones
+    except BusUnavailableError as error:
+        findings.append(Finding(str(error), "Check that Redis runs, and that MCP_REDIS_URL reaches it from here."))
+    except (PublishError, ConfigurationError) as error:
+        findings.append(Finding(str(error)))
+    if url is not None:
+        outcome = time_acknowledgement(url, headers, timeout)
+        if isinstance(outcome, Finding):
+            findings.append(outcome)
+        else:
+            console.print(f"A stream opened at the URL in {milliseconds(outcome)}, and nothing buffers it.\n")
+    _report(findings, console)
+    raise SystemExit(1 if findings else 0)
+
+
+def _check_cluster(settings: Settings, timeout: float, console: Console) -> Iterator[Finding]:
+    bus = shared_bus(settings)
+    yield from check_permissions(settings.redis_url or "", settings.namespace)
+    expected = {member.id for member in read_roster(bus)}
+    answers = send_probe(bus, expected, timeout) if expected else {}
+    # A worker that came or went meanwhile owes no answer.
+    members = [member for member in read_roster(bus) if member.id in expected]
+    if not members:
+        yield Finding(nobody_in(settings))
+        return
+    rows: list[Row] = [
+        [
+            member.place,
+            member.version,
+            ", ".join(member.servers),
+            (milliseconds(answers[member.id].round_trip), "green") if member.id in answers else ("no answer", "red"),
+        ]
+        for member in members
+    ]
+    console.print(make_table(("WORKER", "VERSION", "SERVERS", "PROBE"), rows, numbers=1))
+    answered = sum(member.id in answers for member in members)
+    console.print(f"\n{answered} of {counted(len(members), 'worker')} answered in namespace {settings.namespace!r}.\n")
+    yield from check_workers(members, answers)
+
+
+def _report(findings: list[Finding], console: Console) -> None:
+    for number, (problem, remedy) in enumerate(findings, 1):
+        lines = [(f"{number}.", problem, "red"), *([("Fix:", remedy, "")] if remedy else [])]
+        for label, text, style in lines:
+            wrapped = textwrap.fill(
+                printable(text),
+                console.width,
+                initial_indent=f"{label:<5}",
+                subsequent_indent=" " * 5,
+                break_on_hyphens=False,
+            )
+            console.print(wrapped, style=style)
+        console.print()
+    if findings:
+        console.print(f"{counted(len(findings), 'finding')}.", style="bold red")
+    else:
+        console.print("No findings.", style="bold green")

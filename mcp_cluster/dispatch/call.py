@@ -15,6 +15,9 @@ from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.pools import TaskPool, ThreadCall, ThreadPool
 
+cleaning_up: set[asyncio.Task[Any] | None] = set()
+"""A client's cancellation leaves these tasks alone, or it could cut a commit short. Their deadline still holds."""
+
 
 class Runtime:
     """What every call on one worker shares."""
@@ -91,6 +94,7 @@ class Call:
             await stack.__aexit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
         self._shield.shield = True
+        cleaning_up.add(task := asyncio.current_task())
         try:
             if self._thread and not self._thread.ended:
                 # The request was cancelled, but its thread still uses the services.
@@ -98,6 +102,7 @@ class Call:
             else:
                 await clean_up()
         finally:
+            cleaning_up.discard(task)
             self._shield.__exit__(None, None, None)
 
     async def _bind(self, plan: Plan, request: McpRequest | None, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """subscriptions/listen"""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from contextvars import Context, copy_context
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
@@ -35,6 +36,8 @@ class Listen:
     site: Site
     request: McpRequest
     honoured: Json
+    context: Context = field(default_factory=copy_context)
+    """The request's, for its hooks: a session's later subscriptions arrive in the bus's task."""
 
     def open(self, frames: ListenFrames, sink: Sink) -> Listener:
         site = self.site
@@ -56,7 +59,8 @@ class Listen:
             entry, variables, topic = found
             gate = None
             if entry.hooks:
-                gate = AccessGate(streams.gatekeeper, listener, head, entry, self.request._about(uri, variables))
+                about = self.request._about(uri, variables)
+                gate = self.context.run(AccessGate, streams.gatekeeper, listener, head, entry, about)
             streams.hub.subscribe(listener, topic, head, gate)
         if announce and head in listener.topics:
             streams.hub.touch(listener, head)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from mcp_cluster.declare.request import Caller, Identity, McpRequest
+from mcp_cluster.dispatch.call import cleaning_up
 from mcp_cluster.dispatch.dispatcher import Dispatcher, check_meta, check_version
-from mcp_cluster.dispatch.failure import sanitised
 from mcp_cluster.dispatch.listen import Listen
 from mcp_cluster.dispatch.streams import Listener
 from mcp_cluster.protocol import jsonrpc
@@ -96,7 +96,8 @@ class LineConnection:
     def _cancel(self, id: RequestId) -> None:
         if jsonrpc.is_id(id):
             if task := self.requests.pop(id, None):
-                task.cancel()
+                if task not in cleaning_up:
+                    task.cancel()
             elif listener := self.listeners.get(id):
                 listener.lost()
 
@@ -116,10 +117,7 @@ class LineConnection:
             else:
                 reply = self._dispatcher.encode(id, result)
         except McpError as error:
-            try:
-                reply = jsonrpc.encode_error(id, error)
-            except (TypeError, ValueError) as fault:
-                reply = jsonrpc.encode_error(id, sanitised("Encoding an error's data", fault))
+            reply = jsonrpc.encode_error(id, error)
         if self.requests.get(id) is asyncio.current_task():  # Otherwise it has been cancelled.
             del self.requests[id]
             if reply:

@@ -6,12 +6,15 @@ from functools import partial, wraps
 import anyio
 import pytest
 
-from mcp_cluster import Identity, Mcp, McpRequest, Prompt, PromptArgument, Resource, ResourceMember, Service
+from mcp_cluster import Identity, Mcp, McpApp, McpRequest, Prompt, PromptArgument, Resource, ResourceMember, Service
 from mcp_cluster.catalog.compiler import compile_server
 from mcp_cluster.declare.request import Caller
 from mcp_cluster.dispatch.call import Call, Runtime
+from mcp_cluster.protocol.client import encode_request, request_headers
 from tests.support.declaring import CheckedClient, next_uri, refusal, resource, server, serving
 from tests.support.waiting import eventually
+
+READ = "resources/read"
 
 
 class Pool:
@@ -254,6 +257,53 @@ async def test_a_cancelled_request_is_cleaned_up(style):
         reading.cancel()
         await eventually(lambda: "close pool" in log)
     assert log == story("CancelledError")
+
+
+def slow_to_close(log, committed):
+    async def pool():
+        yield Pool()
+        log.append("committing")
+        await committed.wait()
+        log.append("released")
+
+    return server(resource("r://a", handle=uses_both), services=[Service(Pool, pool, "request"), Session])
+
+
+async def test_a_late_cancellation_does_not_cut_a_clean_up_short():
+    log, committed = [], asyncio.Event()
+    async with CheckedClient(slow_to_close(log, committed)) as client:
+        reading = asyncio.create_task(client.readResource("r://a"))
+        await eventually(lambda: log)
+        reading.cancel()
+        await client.discover()
+        committed.set()
+    assert log == ["committing", "released"]
+
+
+async def test_a_late_http_disconnect_does_not_cut_a_clean_up_short():
+    log, committed, app = [], asyncio.Event(), McpApp(redis_url="memory://")
+    app.web("/mcp", slow_to_close(log, committed))
+    headers = [(name.lower().encode(), value.encode()) for name, value in request_headers(READ, "r://a").items()]
+    events = [{"type": "http.request", "body": encode_request(1, READ, {"uri": "r://a"})}]
+
+    async def receive():
+        if events:
+            return events.pop()
+        await eventually(lambda: log)
+        asyncio.get_running_loop().call_soon(committed.set)
+        return {"type": "http.disconnect"}
+
+    async def send(event): ...
+
+    async with app.lifespan():
+        scope = {"type": "http", "method": "POST", "path": "/mcp", "query_string": b"", "headers": headers}
+        await app.asgi()(scope, receive, send)
+    assert log == ["committing", "released"]
+
+
+async def test_the_deadline_bounds_a_clean_up():
+    async with CheckedClient(slow_to_close([], asyncio.Event()), handler_timeout=0.05) as client:
+        assert "MCP_HANDLER_TIMEOUT" in (await refusal(client.readResource("r://a"))).message
 
 
 async def test_a_request_past_its_deadline_is_cleaned_up():

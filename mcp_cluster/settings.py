@@ -104,6 +104,7 @@ class Settings(BaseSettings):
     handler_timeout: PositiveFloat = 120
     access_timeout: PositiveFloat = 10
     max_response_bytes: PositiveInt = 32 * MIB
+    session_bytes_per_caller: PositiveInt = 16 * MIB
     rate_limit: PositiveFloat = 200
     write_timeout: PositiveFloat = 30
     page_size: PositiveInt = 200

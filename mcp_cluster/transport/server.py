@@ -17,13 +17,12 @@ from mcp_cluster.protocol import jsonrpc
 from mcp_cluster.protocol.errors import Refusal
 from mcp_cluster.settings import Settings
 from mcp_cluster.transport.exchange import head_size, head_too_large, too_slow
-from mcp_cluster.transport.sinks import DIRECT, header_lines
+from mcp_cluster.transport.sinks import DIRECT, bound_writes, header_lines
 
 # Longer than load balancers keep an idle connection, so that they close it first.
 _IDLE_TIMEOUT = 75
 # A request may already be on its way to a connection that looks idle.
 _LAST_CALL = 0.2
-_UNSENT_BYTES = 128 * 1024
 # Closing with input unread resets the connection, and a client that is still sending would never see its refusal.
 _LINGER = 2
 _LARGEST_READ = 256 * 1024
@@ -232,13 +231,6 @@ class HttpServer(uvicorn.Server):
     def _tune(self, listening: socket.socket) -> None:
         """Accepted sockets inherit these, where the system has them."""
         listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        options = {
-            # The kernel gives up on a peer that has vanished, a little after the write deadline would.
-            "TCP_USER_TIMEOUT": int((self._settings.write_timeout + 2) * 1000),
-            "TCP_KEEPIDLE": _IDLE_TIMEOUT,
-            # Otherwise the kernel takes megabytes for a stalled reader before updates begin to merge.
-            "TCP_NOTSENT_LOWAT": _UNSENT_BYTES,
-        }
-        for name, value in options.items():
-            if hasattr(socket, name):
-                listening.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), min(value, 2**31 - 1))
+        if hasattr(socket, "TCP_KEEPIDLE"):
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_TIMEOUT)
+        bound_writes(listening, self._settings.write_timeout)

@@ -13,6 +13,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from mcp_cluster.cli.serving.arrivals import stop_arrivals
 from mcp_cluster.events.redis.private import PrivateRedis
 from mcp_cluster.settings import ConfigurationError, Settings
 from mcp_cluster.worker.logs import make_formatter
@@ -22,6 +23,7 @@ log = logging.getLogger("mcp_cluster")
 _POLL = 0.05
 _PAUSE_AFTER_FAILED_START = 1.0
 _TIME_TO_CLEAN_UP = 2.0
+_TIME_TO_ACCEPT = 0.5
 
 
 class Child:
@@ -153,8 +155,16 @@ class Supervisor:
     def _stop_all(self) -> None:
         self._dismiss(self._starting)
         self._dismiss(self._serving)
+        # The workers close the port as the drain's delay ends. Nothing may be waiting in its queue by then.
+        delay = self._settings.drain_delay
+        self._await_the_leaving(time.monotonic() + delay - min(_TIME_TO_ACCEPT, delay / 4))
         for listening in self._sockets:
+            if delay:
+                stop_arrivals(listening)
             listening.close()
-        while self._leaving:
+        self._await_the_leaving(inf)
+
+    def _await_the_leaving(self, until: float) -> None:
+        while self._leaving and time.monotonic() < until:
             time.sleep(_POLL / 5)
             self._reap()

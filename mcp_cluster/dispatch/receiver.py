@@ -1,5 +1,6 @@
 """From the bus to the hub, for one server."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,9 @@ from mcp_cluster.protocol.errors import quoted
 
 log = logging.getLogger("mcp_cluster.bus")
 
+# A resync writes to every listener, so a flood of unreadable messages must not cause one each.
+_RESYNC_INTERVAL = 0.5
+
 
 class ServerReceiver:
     def __init__(self, site: Site) -> None:
@@ -19,6 +23,8 @@ class ServerReceiver:
         self._streams = site.shared.streams
         self._warnings = Throttle(60)
         self._resync_logs = Throttle(1)
+        self._resting = False
+        self._owed: str | None = None
         self.other_kinds: dict[str, Callable[..., None]] = {SESSION: lambda *details: None}
         """A worker without HTTP, on stdio, hears of sessions too, and has none."""
         self.on_resync: list[Callable[[], None]] = []
@@ -52,6 +58,11 @@ class ServerReceiver:
                 self._warn("list", "cannot announce list changes until it sets %s = True.", "list_changed")
 
     def resync(self, reason: str) -> None:
+        if self._resting:
+            self._owed = self._owed or reason
+            return
+        self._resting = True
+        asyncio.get_running_loop().call_later(_RESYNC_INTERVAL, self._end_rest)
         listeners = [each for each in self._streams.listeners if each.server is self._site]
         self._site.shared.metrics.resyncs[reason] += 1
         if self._resync_logs.allows(reason):
@@ -60,6 +71,11 @@ class ServerReceiver:
         self._streams.hub.resync(listeners)
         for callback in self.on_resync:
             callback()
+
+    def _end_rest(self) -> None:
+        owed, self._owed, self._resting = self._owed, None, False
+        if owed:
+            self.resync(owed)
 
     def _warn(self, key: str, message: str, detail: str) -> None:
         if self._warnings.allows(key):

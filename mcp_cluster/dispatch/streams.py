@@ -34,6 +34,7 @@ Reason = Literal[
 _SWEEP_INTERVAL = 0.25
 _SLICE = 256
 _ENDINGS_A_SECOND = 5000
+_ENDINGS_A_SLICE = 50
 
 
 class Sink(Protocol):
@@ -61,6 +62,10 @@ class Listener(Mailbox):
         self.caller = caller if caller.identity else None
         self.ended: Reason | None = None
         self.on_lost: Callable[[], None] | None = None
+
+    @property
+    def write_timeout(self) -> float:
+        return self._streams._settings.write_timeout
 
     def pause(self) -> None:
         self.blocked = True
@@ -177,10 +182,27 @@ class Streams:
         listeners = list(self.listeners)
         duration = min(within, len(listeners) / _ENDINGS_A_SECOND)
         start = time.monotonic()
-        for done, some in enumerate(_slices(listeners, 50)):
-            await asyncio.sleep(start + duration * done * 50 / len(listeners) - time.monotonic())
+        undecided: list[Listener] = []
+        for done, some in enumerate(_slices(listeners, _ENDINGS_A_SLICE)):
+            await asyncio.sleep(start + duration * done * _ENDINGS_A_SLICE / len(listeners) - time.monotonic())
+            if self.bus_down_since is not None:
+                self.hub.resync(some)  # Clients keep their caches when a stream ends.
             for listener in some:
+                self.hub.settle(listener)
+            undecided += self._end_decided(some, reason)
+        while undecided and time.monotonic() < start + within:
+            await asyncio.sleep(0.02)
+            undecided = self._end_decided(undecided, reason)
+        for listener in undecided:
+            listener.end(reason)
+
+    def _end_decided(self, listeners: Sequence[Listener], reason: Reason) -> list[Listener]:
+        """Gives back those with a notification that still waits for its access decision."""
+        waiting = {gate.listener for gate in self.gatekeeper.deciding}
+        for listener in listeners:
+            if listener not in waiting:
                 listener.end(reason)
+        return [listener for listener in listeners if not listener.ended]
 
     async def keep_alive(self) -> None:
         while True:
@@ -201,7 +223,8 @@ class Streams:
                 listener.drop("write-timeout")
             self.gatekeeper.sweep()
             if self._bus_is_lost() and (count := sum(not listener.ended for listener in self.listeners)):
-                log.error("Ending %d streams: the bus is still down (%s).", count, self._settings.limit("bus_grace"))
+                grace = self._settings.limit("bus_grace")
+                log.error("Ending %d streams: the bus is still down (%s).", count, grace, extra={"event": "gap"})
                 await self.end_all("bus-unavailable", within=2)
 
     def _bus_is_lost(self) -> bool:

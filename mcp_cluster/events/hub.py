@@ -5,7 +5,7 @@ Writing goes in slices. Between two, the event loop serves requests, and new cha
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable
 
 from mcp_cluster.events.mailbox import Gate, Mailbox
@@ -24,7 +24,7 @@ class Hub:
         self.index: dict[Hashable, dict[bytes, Audience]] = {}
         """By topic, then by the spelling in which it is announced."""
         self._changed: dict[Hashable, int] = {}
-        self._unsynced: dict[Mailbox, None] = {}
+        self._unsynced: OrderedDict[Mailbox, None] = OrderedDict()
         self._ready: deque[Mailbox] = deque()
         self._scheduled = False
         self._taken = 0
@@ -94,7 +94,7 @@ class Hub:
         try:
             if self._changed:
                 self._mark_changed()
-            if self._unsynced and len(self._ready) < _WRITES_A_SLICE:
+            if self._unsynced:
                 self._mark_some_unsynced()
             self._write_some()
         finally:
@@ -127,7 +127,7 @@ class Hub:
     def _mark_some_unsynced(self) -> None:
         budget = _RESYNCED_TOPICS_A_SLICE
         while self._unsynced and budget > 0:
-            mailbox, _ = self._unsynced.popitem()
+            mailbox, _ = self._unsynced.popitem(last=False)  # Oldest first, or a run of resyncs would starve some.
             budget -= len(mailbox.topics) + 8
             self._mark_everything(mailbox)
 

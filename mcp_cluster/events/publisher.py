@@ -55,6 +55,7 @@ class _Lane:
         self._queued: list[_Ticket] = []
         self._sending = False
         self._has_thread = False
+        self._has_sent = False
         self._unknown_since: dict[_Ticket, float] = {}
 
     def send(self, ticket: _Ticket) -> None:
@@ -108,13 +109,15 @@ class _Lane:
             if len(hopeless) < len(tickets):
                 time.sleep(_RETRY_PAUSE)
         else:
+            self._has_sent = True
             self._finish(tickets, None)
 
     def _may_retry(self, ticket: _Ticket, error: Exception) -> bool:
         now = time.monotonic()
-        if isinstance(error, UnknownServerError):
+        # A name that has worked is not mistyped, so its workers get the whole deadline to come back.
+        if isinstance(error, UnknownServerError) and not self._has_sent:
             return now < min(ticket.deadline, self._unknown_since.setdefault(ticket, now) + _REGISTRATION_WAIT)
-        return isinstance(error, BusUnavailableError) and now < ticket.deadline
+        return isinstance(error, BusUnavailableError | UnknownServerError) and now < ticket.deadline
 
     def _finish(self, tickets: list[_Ticket], error: Exception | None) -> None:
         waiting: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import socket
 from collections.abc import Iterable
-from typing import Protocol
+from contextlib import suppress
+from typing import Any, Protocol
 
 import anyio
 from starlette.types import Receive, Scope, Send
@@ -19,6 +21,21 @@ SSE_HEADERS = (
     (b"cache-control", b"no-store, no-transform"),
     (b"x-accel-buffering", b"no"),
 )
+
+_UNSENT_BYTES = 128 * 1024
+
+
+def bound_writes(connection: socket.socket, write_timeout: float) -> None:
+    """Set these options where the system has them. Accepted sockets inherit them from a listening one."""
+    options = {
+        # The kernel gives up on a peer that has vanished, a little after the write deadline would.
+        "TCP_USER_TIMEOUT": int((write_timeout + 2) * 1000),
+        # Otherwise the kernel takes megabytes for a stalled reader before updates begin to merge.
+        "TCP_NOTSENT_LOWAT": _UNSENT_BYTES,
+    }
+    for name, value in options.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), min(value, 2**31 - 1))
 
 
 def header_lines(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
@@ -79,10 +96,33 @@ class DirectSink(asyncio.Protocol):
         del self._listener
 
 
+def _transport_behind(receive: Receive) -> Any:
+    """ASGI cannot cut a connection, and uvicorn keeps a stalled one open for ever, even at shutdown.
+
+    Its HTTP/1 transport is within reach, unless middleware has wrapped `receive`.
+    """
+    cycle: Any = getattr(receive, "__self__", None)
+    if type(cycle).__module__.startswith("uvicorn.") and getattr(cycle, "scope", {}).get("http_version") == "1.1":
+        return getattr(cycle, "transport", None)
+    return None
+
+
 class AsgiSink:
     """Sends from the worker's task pool. The request's own task only waits for the end."""
 
-    __slots__ = ("_context", "_data", "_last", "_listener", "_pool", "_send", "_sending", "_started", "_waiting")
+    __slots__ = (
+        "_context",
+        "_data",
+        "_last",
+        "_listener",
+        "_pool",
+        "_send",
+        "_sender",
+        "_sending",
+        "_started",
+        "_transport",
+        "_waiting",
+    )
 
     def __init__(self, pool: TaskPool, send: Send) -> None:
         self._pool = pool
@@ -92,6 +132,8 @@ class AsgiSink:
         self._last = False
         self._started = False
         self._sending = False
+        self._sender: asyncio.Task[Any] | None = None
+        self._transport: Any = None
         self._waiting = anyio.CancelScope()
 
     def open(self, listener: Listener, first: bytes) -> None:
@@ -100,10 +142,18 @@ class AsgiSink:
 
     async def hold(self, receive: Receive) -> None:
         try:
+            self._transport = _transport_behind(receive)
+            if self._transport and (connection := self._transport.get_extra_info("socket")):
+                with suppress(OSError):  # a Unix socket, or a closed one
+                    bound_writes(connection, self._listener.write_timeout)
             with self._waiting:
                 while (await receive())["type"] != "http.disconnect":
                     pass
+            # The write deadline goes on until the last bytes have left.
+            while self._last and self._transport and self._transport.get_write_buffer_size():
+                await anyio.sleep(0.02)
         finally:
+            self._transport = None
             self._listener.lost()
 
     def write(self, data: bytes) -> None:
@@ -119,10 +169,17 @@ class AsgiSink:
 
     def abort(self) -> None:
         self._data = b""
+        transport, self._transport = self._transport, None
+        if transport:
+            transport.abort()  # uvicorn then ends both `send` and `receive`.
+            return
         self._waiting.cancel()
+        if self._sender:
+            self._sender.cancel()
 
     async def _flush(self) -> None:
         more = True
+        self._sender = asyncio.current_task()
         try:
             if not self._started:
                 self._started = True
@@ -132,8 +189,10 @@ class AsgiSink:
                 more = not self._last
                 await self._send({"type": "http.response.body", "body": data, "more_body": more})
         except Exception:  # Some servers and middleware raise when the client has gone.
+            self._sender = None
             self._listener.drop("disconnected")
             return
+        self._sender = None
         self._sending = False
         if more:
             self._listener.resume()

@@ -24,6 +24,7 @@ from mcp_cluster.transport.endpoint import Endpoint
 from mcp_cluster.transport.legacy.http import LegacyHttp
 from mcp_cluster.transport.legacy.store import SessionStore
 from mcp_cluster.transport.routes import Routes
+from mcp_cluster.worker.logs import adopt_logging
 from mcp_cluster.worker.worker import Worker
 
 log = logging.getLogger("mcp_cluster")
@@ -116,6 +117,7 @@ class AsgiApp:
 
     def _wire(self) -> tuple[Worker, Routes]:
         settings = self._settings
+        adopt_logging(settings)
         if not self._servers:
             raise ConfigurationError('No server is registered. Call Mcp.web("/mcp", YourServer) first.')
         if settings.secret_key is None and settings.redis_url != MEMORY_URL:
@@ -123,7 +125,12 @@ class AsgiApp:
                 "MCP_SECRET_KEY is not set, so one worker could not read another's cursors. Make a key with "
                 "`mcp-cluster key`, and give the same one to every worker."
             )
-        worker = Worker(settings, list({each.catalog: None for each in self._servers.values()}), self._publisher)
+        catalogs = list({each.catalog: None for each in self._servers.values()})
+        worker = Worker(settings, catalogs, self._publisher, http=True)
+        if settings.metrics_port:
+            from mcp_cluster.worker.exporter import Exporter  # prometheus-client is slow to import
+
+            worker.background.append(Exporter(worker.shared).run)
         legacy = {}
         for catalog, dispatcher in worker.dispatchers.items():
             store = SessionStore(dispatcher.site, self._publisher, worker.follower)

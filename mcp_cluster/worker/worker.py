@@ -39,7 +39,9 @@ _LONGEST_STAGGER = 5.0
 
 
 class Worker:
-    def __init__(self, settings: Settings, catalogs: Sequence[Catalog], publisher: Publisher) -> None:
+    def __init__(
+        self, settings: Settings, catalogs: Sequence[Catalog], publisher: Publisher, *, http: bool = False
+    ) -> None:
         """Without a secret key, its cursors are valid in this process alone."""
         metrics, runtime, watchdog = Metrics(), Runtime(settings.threads), Watchdog()
         hub = Hub(metrics)
@@ -56,7 +58,7 @@ class Worker:
         tokens = TokenChecks(self.streams, publisher.bus, settings.reverify_interval)
         control = ControlReceiver(id, tokens, publisher.bus, runtime.threads)
         receivers: dict[str, Receiver] = {CONTROL_CHANNEL: control, **self.receivers}
-        self.follower = Follower(id, receivers, Description(sites, self.shared), self._on_bus_state)
+        self.follower = Follower(id, receivers, Description(sites, self.shared, http=http), self._on_bus_state)
         self.background: list[Callable[[], Coroutine[Any, Any, None]]] = [
             self.streams.sweep,
             self.streams.keep_alive,

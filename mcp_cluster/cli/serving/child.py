@@ -42,7 +42,8 @@ async def _serve(app: McpApp, listening: socket.socket, supervisor: socket.socke
             asgi.worker.drain()
 
     async with asgi.running():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop)
+        for number in (signal.SIGTERM, signal.SIGINT):  # Both begin the drain, so both must end the process.
+            asyncio.get_running_loop().add_signal_handler(number, stop)
         # What exists now lives for good. Sparing it, and collecting less often, keeps pauses short.
         gc.collect()
         gc.freeze()

@@ -7,11 +7,20 @@ from redis import exceptions
 from mcp_cluster.events.errors import BusRefusedError, BusUnavailableError, PublishError
 from mcp_cluster.events.redis.url import Address, RedisUrl, show
 
-ACL_RULES = "~mcp:* &mcp:* +@read +@write +@pubsub +@scripting +@connection +info +time +cluster|slots"
+ACL_RULES = (
+    "~mcp:* &mcp:* +@hash +expire +pexpire +ssubscribe +spublish +eval +evalsha +script|load +select +ping +info +time "
+    "+client|setname +cluster|slots"
+)
+SENTINEL_ACL_RULES = "+sentinel|get-master-addr-by-name"
 
 _PERMISSION = f"denies this user a command, key or channel. Grant it `{ACL_RULES}`"
 _PASSWORD = "refused the user name or password. Check MCP_REDIS_URL"
 _FULL = "is full: it has reached its maxmemory"
+_CLUSTER = "is a cluster. Start MCP_REDIS_URL with redis+cluster://"
+_ON_A_SENTINEL = {
+    _PERMISSION: f"denies this user a command. Grant it `{SENTINEL_ACL_RULES}`",
+    _PASSWORD: "refused the user name or password. Check sentinel_username and sentinel_password in MCP_REDIS_URL",
+}
 
 # Inside a script, most errors lose their class and keep only their words.
 _REFUSALS: list[tuple[type[Exception] | tuple[()], tuple[str, ...], str]] = [
@@ -19,6 +28,8 @@ _REFUSALS: list[tuple[type[Exception] | tuple[()], tuple[str, ...], str]] = [
     (exceptions.NoPermissionError, ("NOPERM", "can't publish", "can't run this", "can't access", "ACL "), _PERMISSION),
     (exceptions.OutOfMemoryError, ("OOM ", "'maxmemory'"), _FULL),
     (ssl.SSLCertVerificationError, ("CERTIFICATE_VERIFY_FAILED",), "has a certificate that is not trusted"),
+    ((), ("CERTIFICATE_REQUIRED",), "wants a client certificate. Add ssl_certfile and ssl_keyfile to MCP_REDIS_URL"),
+    ((), ("not allowed in cluster mode",), _CLUSTER),
     ((), ("unknown command", "Unknown Redis command"), "lacks a command. Use Redis 7 or later, or Valkey"),
     ((), ("DB index", "Invalid Database"), "has no such database"),
     ((), ("cluster support disabled",), "is not a cluster. Start MCP_REDIS_URL with redis://"),
@@ -28,14 +39,16 @@ _REFUSALS: list[tuple[type[Exception] | tuple[()], tuple[str, ...], str]] = [
 def explain(error: Exception, address: Address, url: RedisUrl) -> PublishError:
     if isinstance(error, PublishError):
         return error
-    detail = str(error) or type(error).__name__
+    # Redis quotes the start of a command that it does not know, which may be part of a password.
+    detail = str(error).partition(", with args")[0] or type(error).__name__
     for options in (url.options, url.sentinel_options):
         if options.get("password"):
             detail = detail.replace(options["password"], "***")
-    where = f"Redis at {show(address)}"
+    on_sentinel = url.topology == "sentinel" and address in url.seeds
+    where = f"{'The sentinel' if on_sentinel else 'Redis'} at {show(address)}"
     if isinstance(error, exceptions.AskError) and url.topology != "cluster":
-        return BusRefusedError(f"{where} is a cluster. Start MCP_REDIS_URL with redis+cluster://.")
+        return BusRefusedError(f"{where} {_CLUSTER}.")
     for kind, phrases, cause in _REFUSALS:
         if isinstance(error, kind) or any(phrase in str(error) for phrase in phrases):
-            return BusRefusedError(f"{where} {cause}. ({detail})")
+            return BusRefusedError(f"{where} {_ON_A_SENTINEL.get(cause, cause) if on_sentinel else cause}. ({detail})")
     return BusUnavailableError(f"{where} is unavailable. ({type(error).__name__}: {detail})")

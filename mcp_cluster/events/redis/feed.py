@@ -11,7 +11,9 @@ import asyncio
 import logging
 import random
 import secrets
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -30,6 +32,7 @@ log = logging.getLogger("mcp_cluster.bus")
 _HEARTBEAT_INTERVAL = 1.0
 _LONGEST_PAUSE = 0.5
 _SETTLING_TIME = 3.0
+_LOCATE_TIMEOUT = 3.0
 
 
 class _Position:
@@ -78,7 +81,24 @@ class Feed:
             await asyncio.sleep(pause * random.uniform(0.5, 1))
 
     async def _find_master(self) -> Address:
-        return await asyncio.to_thread(self._locate) if self._url.topology else self._locate()
+        if not self._url.topology:
+            return self._locate()
+        found: Future[Address] = Future()
+        found.set_running_or_notify_cancel()
+
+        def ask() -> None:
+            try:
+                found.set_result(self._locate())
+            except Exception as error:
+                found.set_exception(error)
+
+        # Not the loop's executor: the application may have filled it, and the process waits for it at exit.
+        threading.Thread(target=ask, name="mcp-locate", daemon=True).start()
+        try:
+            async with asyncio.timeout(_LOCATE_TIMEOUT):
+                return await asyncio.wrap_future(found)
+        except TimeoutError:
+            raise BusUnavailableError(f"Redis did not name its master within {_LOCATE_TIMEOUT:g} s.") from None
 
     async def _join(self, link: Link, address: Address) -> None:
         await link.connect(self._url, address)
@@ -91,13 +111,16 @@ class Feed:
         self._follower.on_state(None)
 
     async def _stay(self, link: Link, address: Address) -> None:
+        now = asyncio.get_running_loop().time
+        last_beat = now()
         while True:
-            await asyncio.wait([link.broken], timeout=_HEARTBEAT_INTERVAL)
+            await asyncio.wait([link.broken], timeout=max(0, last_beat + _HEARTBEAT_INTERVAL - now()))
+            last_beat = now()
             await self._heartbeat(link)
             # Without a verdict from the witnesses, this node may be a deposed master.
             if (master := await self._find_master()) != address:
                 raise BusUnavailableError(f"The master has moved from {show(address)} to {show(master)}.")
-            if self._settles_at is not None and asyncio.get_running_loop().time() >= self._settles_at:
+            if self._settles_at is not None and now() >= self._settles_at:
                 self._settles_at = None
                 for position in self._positions.values():
                     position.receiver.resync("failover")

@@ -65,35 +65,48 @@ class _SentinelVote(_Witnesses):
 
 
 class _SlotOwner(_Witnesses):
-    """The master is the owner of the namespace's slot, in the eyes of another node if one answers."""
+    """The master is the owner of the namespace's slot, in the eyes of another shard's master.
+
+    The owner and its replicas may be cut off together, so their word counts only in a cluster of one shard.
+    """
 
     def __init__(self, url: RedisUrl, key: str) -> None:
         super().__init__(url, url.options)
         self._slot = key_slot(key.encode())
-        self._owner: Address | None = None
 
     def __call__(self) -> Address:
         failure: PublishError = BusUnavailableError(f"No node of the cluster serves slot {self._slot}.")
-        for witness in sorted(self._order, key=lambda node: node == self._owner):
+        asked: set[Address] = set()
+        while witness := next((node for node in self._order if node not in asked), None):
+            asked.add(witness)
             try:
                 [ranges] = self._ask(witness, ("CLUSTER", "SLOTS"))
             except PublishError as error:
                 failure = error
                 continue
-            owner = None
-            known = []
-            for first, last, *nodes in ranges:
-                # A node that does not know its own host reports none.
-                addresses = [((host or b"").decode() or witness[0], port) for host, port, *_ in nodes]
-                known += addresses
-                if first <= self._slot <= last:
-                    owner = addresses[0]
-            if owner is not None:
-                current = {*known, *self._url.seeds}
-                self._order = [node for node in dict.fromkeys([*self._order, *known]) if node in current]
-                self._owner = owner
+            if owner := self._testimony(witness, ranges):
                 return owner
         raise failure
+
+    def _testimony(self, witness: Address, ranges: list[Any]) -> Address | None:
+        """The owner, if this witness counts. Any witness can tell whom to ask."""
+        owner = None
+        masters = set()
+        known = []
+        for first, last, *nodes in ranges:
+            # A node that does not know its own host reports none.
+            addresses = [((host or b"").decode() or witness[0], port) for host, port, *_ in nodes]
+            known += addresses
+            masters.add(addresses[0])
+            if first <= self._slot <= last:
+                owner = addresses[0]
+        if owner is None:
+            return None
+        others = masters - {owner}
+        current = {*known, *self._url.seeds}
+        order = (node for node in dict.fromkeys([*self._order, *known]) if node in current)
+        self._order = sorted(order, key=lambda node: (node not in others, node == owner))
+        return owner if witness in others or not others else None
 
 
 def locator(url: RedisUrl, key: str) -> Callable[[], Address]:

@@ -46,6 +46,10 @@ class Nodes:
                 except redis.ConnectionError:
                     # It was closed while idle. Every command here is safe to repeat.
                     self._idle[address].clear()
+                except redis.TimeoutError:
+                    # The other idle ones may have been cut off too, and each would take as long to find out.
+                    self._idle[address].clear()
+                    raise
         connection = make_connection(redis.connection, address, self._tls, self._options, self._timeout, 2)
         return self._exchange(address, connection, commands)
 

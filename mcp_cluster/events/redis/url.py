@@ -4,9 +4,12 @@ redis://[user:password@]host[:port][/db]            rediss:// for TLS, in each o
 unix://[user:password@]/path[?db=N]
 redis+sentinel://[user:password@]host[:port],host[:port],.../service[/db]
 redis+cluster://[user:password@]host[:port],...
+
+A scheme may say valkey for redis.
 """
 
 import inspect
+import os
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -42,7 +45,7 @@ def _fault(what: str) -> ConfigurationError:
 
 def parse_url(url: str) -> RedisUrl:
     scheme, _, rest = url.partition("://")
-    scheme = scheme.lower()
+    scheme = scheme.lower().replace("valkey", "redis")
     if scheme not in _SCHEMES:
         raise _fault(f"must start with one of {', '.join(f'{each}://' for each in _SCHEMES)}, or be memory://.")
     transport, _, topology = scheme.partition("+")
@@ -50,14 +53,17 @@ def parse_url(url: str) -> RedisUrl:
     authority, _, path = location.partition("/")
     credentials, at, hosts = authority.rpartition("@")
     try:
-        if "#" in rest or (transport != "unix" and "@" in path):
+        # Part of a password would be taken for the address, and so reach the logs.
+        misplaced = "@" in path and (transport != "unix" or ":" in hosts)
+        if misplaced or "#" in rest or any("@" in pair.partition("=")[0] for pair in query.split("&")):
             raise ValueError
         options = redis.connection.parse_url(f"redis://{credentials}{at}host?{query}")  # type: ignore[no-untyped-call]
         service = ""
         if transport == "unix":
             seeds = [(unquote(f"{hosts}/{path}"), 0)]
         else:
-            seeds = [_address(host, 26379 if topology == "sentinel" else 6379) for host in hosts.split(",")]
+            port = 26379 if topology == "sentinel" else 6379
+            seeds = list(dict.fromkeys(_address(host, port) for host in hosts.strip(", ").split(",")))
             if topology == "sentinel":
                 service, _, path = path.partition("/")
             options.setdefault("db", int(path.strip("/") or 0))
@@ -72,13 +78,28 @@ def parse_url(url: str) -> RedisUrl:
         raise _fault("needs the master's name, as in redis+sentinel://host:26379/mymaster.")
     if topology == "cluster" and options["db"]:
         raise _fault("names a database, but a cluster has only database 0. Use MCP_NAMESPACE instead.")
-    if transport != "rediss" and options.keys() & _TLS_OPTIONS:
-        raise _fault("has TLS options, but does not start with rediss.")
+    _check_tls(options, transport == "rediss")
     # The bus sets its own timeouts, retries and protocol, so a URL shared with an application may carry any.
     kept = {name: value for name, value in options.items() if name in _OPTIONS | _TLS_OPTIONS}
     sentinel = {name: value for name, value in kept.items() if name in _TLS_OPTIONS}
     sentinel |= {name: kept.pop(f"sentinel_{name}", None) for name in ("username", "password")}
     return RedisUrl(topology, tuple(seeds), transport == "rediss", unquote(service), kept.get("db", 0), kept, sentinel)
+
+
+def _check_tls(options: dict[str, Any], tls: bool) -> None:
+    """redis-py would report these faults only on connecting, where they look like an outage."""
+    given = {name for name in options if name.startswith("ssl")}
+    if given and not tls:
+        raise _fault("has TLS options, but does not start with rediss.")
+    if unknown := given - _TLS_OPTIONS - {"ssl"}:
+        raise _fault(f"has no option {min(unknown)}. Common ones are ssl_ca_certs, ssl_certfile and ssl_keyfile.")
+    for name in given & {"ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"}:
+        if not os.access(options[name], os.R_OK):
+            raise _fault(f"has {name}={options[name]}, which cannot be read.")
+    if "ssl_cert_reqs" in given:
+        options["ssl_cert_reqs"] = level = options["ssl_cert_reqs"].lower().removeprefix("cert_")
+        if level not in ("none", "optional", "required"):
+            raise _fault("needs none, optional or required for ssl_cert_reqs.")
 
 
 def _address(text: str, default_port: int) -> Address:

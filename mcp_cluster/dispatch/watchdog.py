@@ -9,6 +9,8 @@ from collections.abc import Callable
 from time import monotonic
 from types import TracebackType
 
+from mcp_cluster.dispatch.call import cleaning_up
+
 _TICK = 0.05
 
 
@@ -44,6 +46,8 @@ class Watch:
             raise Interrupted(self) from None
 
     def interrupt(self) -> None:
+        if self._task in cleaning_up and self.due > monotonic():
+            return
         if not self._fired and self._task and self in self._watchdog.watches:
             self._fired = True
             self._task.cancel()

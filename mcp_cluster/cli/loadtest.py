@@ -95,7 +95,7 @@ class _CannotRun(click.ClickException):
     metavar="[SHARE]",
     help="Listeners that read a resource when it is announced. Alone, it means all.",
 )
-@click.option("--seed", type=click.IntRange(0, 2**53), metavar="N", help="Repeat the run that printed this seed.")
+@click.option("--seed", type=click.IntRange(0, 10**9), metavar="N", help="Repeat the run that printed this seed.")
 @click.option("--processes", type=click.IntRange(1, 256), metavar="N", default=1, help="Processes that hold streams.")
 @click.option("--settle", type=_SECONDS, default=Plan.settle, help="How long to wait for a missing notification.")
 @click.option("--max-p99", type=_MILLISECONDS, help="Fail above this latency, in milliseconds or as 1s.")

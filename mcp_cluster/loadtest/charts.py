@@ -37,7 +37,8 @@ def log_axis(values: Sequence[float], label: Callable[[float], str]) -> Axis:
     """Values below a microsecond, in milliseconds, are drawn at the edge."""
     first = floor(log10(max(min(values), 0.001)))
     last = max(first + 1, ceil(log10(max(*values, 0.001))))
-    return Axis(10.0**first, 10.0**last, [10.0**power for power in range(first, last + 1)], label, logarithmic=True)
+    powers = range(first, last + 1, ceil((last - first) / 4))
+    return Axis(10.0**first, 10.0**last, [10.0**power for power in powers], label, logarithmic=True)
 
 
 def line(points: Sequence[Point], x: Axis, y: Axis, colour: str) -> str:

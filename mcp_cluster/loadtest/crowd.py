@@ -79,10 +79,10 @@ class Crowd:
     def notified(self, listener: Listener, uri: str, subscription: Subscription, now: float) -> None:
         tally = self.tally
         tally.frames += 1
-        if listener.slow:
-            latencies = tally.slow_latency
+        if self._in_final_round and not listener.stale:
+            latencies = tally.final_latency
         else:
-            latencies = tally.final_latency if self._in_final_round and not listener.stale else tally.latency
+            latencies = tally.slow_latency if listener.slow else tally.latency
         if not subscription.notify(now, latencies):
             tally.extra += 1
         if listener.reads and not self._in_final_round:

@@ -58,14 +58,14 @@ def _ms(milliseconds: float) -> str:
 
 
 def _short(value: float) -> str:
-    return f"{value / 1000:g}k" if value >= 10_000 else figure(value)
+    return f"{value / 1000:g}k" if value >= 1000 else figure(value)
 
 
 def _tiles(report: Json) -> Iterator[str]:
     latency, stale = report["latency_ms"], report["listeners"]["stale"]
     values = {"stale listeners": f"{stale:,}" if report["judged"] or stale else "–"}
     values |= {f"{name} latency": _ms(latency[name]) if latency else "–" for name in ("p50", "p99", "p99.9", "max")}
-    values["frames a second"] = figure(report["frames"]["per_second"])
+    values["frames/s"] = figure(report["frames"]["per_second"])
     for position, (name, value) in enumerate(values.items()):
         yield f'<div class="{"failed" if stale and not position else ""}"><b>{value}</b>{name}</div>'
 

@@ -30,13 +30,21 @@ class Publishing(threading.Thread):
         self.failures: Counter[str] = Counter()
         self.trips = Histogram()
         self.own_lag = Histogram()
-        """How late publishes left, waiting for the bus aside."""
+        """How late publishes left, less the part that waiting for the bus explains."""
+        self.overrun = self.own_overrun = 0.0
+        """How late the latest trip left, and how much of that was not the bus's doing."""
         self.cpu_seconds = 0.0
+        # Since the last moment at which nothing was due.
+        self._busy_since = self._bus_seconds = 0.0
 
     def run(self) -> None:
-        start = free_at = time.monotonic()
+        start = self._busy_since = time.monotonic()
         coming = next(self._schedule, None)
-        while coming and not self.stop.wait(max(0.0, start + coming[0] - time.monotonic())):
+        while coming:
+            if (early := start + coming[0] - time.monotonic()) > 0:
+                self._busy_since, self._bus_seconds = start + coming[0], 0.0
+            if self.stop.wait(max(0.0, early)):
+                return
             now = time.monotonic()
             due: list[Publish] = []
             while coming and start + coming[0] <= now and len(due) < _MOST_IN_A_TRIP:
@@ -44,18 +52,20 @@ class Publishing(threading.Thread):
                 coming = next(self._schedule, None)
             if due:
                 try:
-                    self._make_trip(due, free_at)
+                    self._make_trip(due)
                 except CannotRun:  # The main thread meets the same dead generator, and reports it.
                     return
-                free_at = time.monotonic()
-                self.cpu_seconds = time.thread_time()
-        self.complete = coming is None
+        self.complete = True
 
-    def _make_trip(self, due: list[Publish], free_at: float) -> None:
+    def _make_trip(self, due: list[Publish]) -> None:
         self._tell(due)
         left_at = time.monotonic()
+        own_share = 1 - self._bus_seconds / (left_at - self._busy_since or 1)
         for when, _ in due:
-            self.own_lag.add(left_at - max(when, free_at))
+            self.own_lag.add((left_at - when) * own_share)
+        self.overrun = left_at - due[0][0]
+        self.own_overrun = self.overrun * own_share
+        called_at, cpu = time.monotonic(), time.thread_time()
         try:
             self._send([number for _, number in due])
         except PublishError as error:
@@ -64,4 +74,6 @@ class Publishing(threading.Thread):
             self.failures[str(error) if known else "other causes"] += len(due)
         else:
             self.succeeded += len(due)
-            self.trips.add(time.monotonic() - left_at, len(due))
+            self.trips.add(time.monotonic() - called_at, len(due))
+        self.cpu_seconds = time.thread_time()
+        self._bus_seconds += max(0.0, time.monotonic() - called_at - (self.cpu_seconds - cpu))

@@ -15,7 +15,7 @@ from rich.text import Text
 from mcp_cluster.loadtest.run import Record
 from mcp_cluster.loadtest.tables import describe, tables
 from mcp_cluster.loadtest.timeline import Span
-from mcp_cluster.loadtest.words import duration, figure
+from mcp_cluster.loadtest.words import counted, duration, figure
 from mcp_cluster.protocol.jsonrpc import Json
 
 _COLOURS = {"passed": "green", "failed": "red", "inconclusive": "yellow"}
@@ -31,7 +31,7 @@ def progress(record: Record) -> Iterator[Callable[[Record], None]]:
     """On standard error: redrawn in place on a terminal, and as a line every few seconds elsewhere."""
     console = Console(stderr=True, highlight=False)
     live = Live(console=console, auto_refresh=False, transient=True) if console.is_interactive else None
-    console.print(Text(describe(asdict(record.plan), len(record.urls), record.local)), soft_wrap=True)
+    console.print(Text(describe(asdict(record.plan), len(record.urls), record.local)), soft_wrap=not live)
     shown_at, shown_phase = 0.0, ""
 
     def show(record: Record) -> None:
@@ -57,7 +57,9 @@ def _advance(record: Record) -> tuple[float | None, str]:
         return standing.tried / plan.listeners, f"{standing.tried:,} of {plan.listeners:,} tried"
     if record.phase == "publishing":
         return record.load_seconds / plan.duration, f"{record.load_seconds:.0f} of {duration(plan.duration)}"
-    return None, f"{standing.behind:,} yet to hear"
+    if record.phase == "settling":
+        return None, f"{counted(standing.behind, 'notification')} awaited"
+    return None, f"{counted(standing.unproven, 'listener')} to check"
 
 
 def _facts(record: Record) -> dict[str, str]:

@@ -6,7 +6,8 @@ from math import ceil
 from typing import Literal
 
 from mcp_cluster.loadtest.run import Record
-from mcp_cluster.loadtest.words import counted, duration
+from mcp_cluster.loadtest.tally import Kind
+from mcp_cluster.loadtest.words import counted, duration, figure
 from mcp_cluster.protocol.uri import excerpt
 
 Outcome = Literal["passed", "failed", "inconclusive"]
@@ -63,9 +64,14 @@ def _saturation(record: Record) -> str | None:
             f"The load tester's own CPU was the bottleneck for {record.busy_seconds / record.load_seconds:.0%} of the "
             "run, so the server may be faster than it looks. Add --processes."
         )
-    if record.load and record.load.cpu_seconds > _BUSY_PUBLISHER * record.load_seconds:
+    load = record.load
+    if load and (load.cpu_seconds > _BUSY_PUBLISHER * record.load_seconds or _is_far_behind(record, load.own_overrun)):
         return "The load tester's own CPU was the bottleneck in publishing. Lower --rate, or use --burst."
     return None
+
+
+def _is_far_behind(record: Record, seconds: float) -> bool:
+    return seconds > max(1, record.plan.duration / 10)
 
 
 def _misses_p99(record: Record) -> bool:
@@ -138,6 +144,8 @@ def _doubts(record: Record) -> Iterator[str]:
     elif not load.complete and not record.interrupts:
         done = load.succeeded + load.failures.total()
         yield f"Publishing fell so far behind that only {done:,} of {plan.publishes:,} were tried."
+    elif _is_far_behind(record, load.own_overrun):
+        yield f"The load tester could not publish {figure(plan.rate)} a second, so that rate was not tested."
     elif not tally.latency.total and (plan.max_p99 is not None or not tally.slow_latency.total):
         yield "No latency was measured: no publish reached a listener that reads at full speed."
     if plan.read_after_notify and not tally.read_latency.total and (causes := tally.causes("read failed")):
@@ -151,16 +159,17 @@ def _notes(record: Record) -> Iterator[str]:
     tally, load = record.tally, record.load
     if found := bottleneck(record):
         yield found
-    if load and (tally.count("refused") or tally.count("ended")):
+    kinds: tuple[Kind, ...] = ("refused", "ended")
+    troubles = [f"{kind} {counted(tally.count(kind), 'time')}" for kind in kinds if tally.count(kind)]
+    if load and troubles:
         fewest = min((span.open for span in record.timeline.spans), default=0)
-        yield (
-            f"Streams were refused {counted(tally.count('refused'), 'time')} and ended "
-            f"{counted(tally.count('ended'), 'time')}. The fewest seen open under load was {fewest:,}."
-        )
+        yield f"Streams were {' and '.join(troubles)}. The fewest seen open under load was {fewest:,}."
     if unasked := tally.count("unasked"):
         yield f"{counted(unasked, 'frame')} came that nobody asked for, such as {tally.causes('unasked')[0]}."
     if load and load.succeeded and load.failures:
         yield f"{counted(load.failures.total(), 'publish', 'publishes')} failed, and no listener is owed those."
+    if load and _is_far_behind(record, load.overrun):
+        yield f"Publishing ended {duration(load.overrun)} behind its schedule, and the latency includes that."
     if failed := tally.count("read failed"):
         yield f"{counted(failed, 'read')} failed."
     if record.never_quiet:

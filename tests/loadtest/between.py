@@ -48,7 +48,7 @@ class _Events:
 
     def take(self):
         *events, self.unread = self.unread.split(b"\n\n")
-        return [event + b"\n\n" for event in events]
+        return [event + b"\n\n" for event in events if event != b":"]  # Keep-alives come at any time.
 
 
 def relay(worker, make_forwarder=lambda writer: lambda number, event: writer.write(event)):

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from math import ceil
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -145,3 +146,22 @@ def test_no_threshold_lets_a_run_pass_without_a_listener_at_the_end():
     record = finished(min_open=0)
     record.standing.proven = 0
     assert judge(record).outcome == "failed"
+
+
+@pytest.mark.parametrize(("working", "outcome"), [(True, "inconclusive"), (False, "passed")])
+def test_a_rate_that_the_load_tester_cannot_reach_is_told_from_a_slow_bus(monkeypatch, working, outcome):
+    clock = SimpleNamespace(wall=100.0, cpu=0.0)
+
+    def send(numbers):
+        clock.wall += 0.02 * len(numbers)
+        clock.cpu += 0.02 * len(numbers) * working
+
+    made_up = SimpleNamespace(monotonic=lambda: clock.wall, thread_time=lambda: clock.cpu)
+    monkeypatch.setattr("mcp_cluster.loadtest.publishing.time", made_up)
+    record = finished()
+    record.load = Publishing(PLAN.schedule(), send, lambda message: None)
+    record.load.stop = SimpleNamespace(wait=lambda seconds: setattr(clock, "wall", clock.wall + seconds))
+    record.load.run()
+    verdict = judge(record)
+    assert verdict.outcome == outcome
+    assert any("own CPU" in note for note in verdict.notes) == working

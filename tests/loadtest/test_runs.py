@@ -29,13 +29,13 @@ def before_publish(monkeypatch, action):
 def test_a_healthy_cluster_passes_with_every_kind_of_listener(loadtest, shop):
     report = loadtest(
         shop.urls,
-        "--shape zipf --uris 30 --listeners 41 --duration 1 --ramp 300ms --churn 20 --slow-readers 10% "
+        "--shape zipf --uris 30 --listeners 41 --duration 1 --ramp 1000ms --churn 20 --slow-readers 10% "
         "--slow-pause 1h --read-after-notify 0.5 --processes 2 --max-p99 30s",
     )
     assert report["outcome"] == "passed", report["output"]
     assert [each["open"] for each in report["urls"]] == [21, 20]
     assert report["listeners"]["proven"] == 41
-    assert report["listeners"]["opening_seconds"] > 0.25
+    assert report["listeners"]["opening_seconds"] > 0.5
     assert report["publishes"]["succeeded"] == 100
     assert report["streams"]["reopened"] == report["streams"]["churned"] > 0
     assert report["reads"]["succeeded"] > 0

@@ -23,7 +23,7 @@ def _digest(catalog: Catalog) -> str:
 
 
 class Description:
-    def __init__(self, sites: Sequence[Site], shared: Shared, *, http: bool = True) -> None:
+    def __init__(self, sites: Sequence[Site], shared: Shared, *, http: bool) -> None:
         self._shared = shared
         self._fixed = {
             "format": FORMAT,

@@ -1,6 +1,7 @@
 """One port gives the totals of all its workers."""
 
 import os
+import re
 import signal
 import socket
 from contextlib import ExitStack, contextmanager, suppress
@@ -152,3 +153,11 @@ def test_a_folder_that_others_could_have_prepared_is_not_used(tmp_path):
     for name in ("open", "link"):
         with pytest.raises(OSError), holding(tmp_path / name):
             pass
+
+
+def test_the_manual_lists_every_metric_with_its_kind_and_labels():
+    rows = re.findall(
+        r"^\| `(\w+)` \| (counter|gauge|histogram) \|([^|]*)\|", (ROOT / "docs/operating.md").read_text(), re.M
+    )
+    listed = {PREFIX + name: (kind, tuple(re.findall(r"\w+", labels))) for name, kind, labels in rows}
+    assert listed == {name: (each.kind, each.labels) for name, each in INSTRUMENTS.items()}

@@ -15,6 +15,7 @@ def load_app(target: str) -> McpApp:
     root = Path.cwd()
     if name.endswith(".py") or "/" in name:
         path = Path(os.path.abspath(os.path.expanduser(name.removesuffix(".py"))))
+        sys.path.append(str(root))
         root = _import_root(path, near=not os.path.isabs(os.path.expanduser(name)))
         name = ".".join(path.relative_to(root).parts)
         if project := next((each for each in path.parents if (each / "pyproject.toml").exists()), None):

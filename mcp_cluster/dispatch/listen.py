@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from contextvars import Context, copy_context
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
@@ -36,8 +36,8 @@ class Listen:
     site: Site
     request: McpRequest
     honoured: Json
-    context: Context = field(default_factory=copy_context)
-    """The request's, for its hooks: a session's later subscriptions arrive in the bus's task."""
+    context: Context
+    """The request's, before any hook ran: what one caches there must not decide later deliveries."""
 
     def open(self, frames: ListenFrames, sink: Sink) -> Listener:
         site = self.site
@@ -71,6 +71,7 @@ class Listen:
 
 
 async def listen(site: Site, call: Call, request: McpRequest) -> Listen:
+    context = copy_context()
     settings, server = site.shared.settings, site.catalog.server
     wanted = required(request._params, "notifications", dict)
     uris = optional(wanted, "resourceSubscriptions", list)
@@ -85,4 +86,4 @@ async def listen(site: Site, call: Call, request: McpRequest) -> Listen:
         served = {uri: found for uri in uris if (found := identify(site, uri))}
         questions = [(entry, request._about(uri, variables)) for uri, (entry, variables, _) in served.items()]
         honoured["resourceSubscriptions"] = list(compress(served, await decide_each(call, questions)))
-    return Listen(site, request, honoured)
+    return Listen(site, request, honoured, context)

@@ -16,10 +16,10 @@ Mcp.web("/mcp", Shelf)
 
 
 def test_it_shows_each_item_with_its_access_and_class_and_needs_no_redis():
-    done = run_cli("list", "tests/apps/desk_hosts.py")
+    done = run_cli("list", "tests/apps/bureau_mounted.py")
     rows = [line.split() for line in done.stdout.splitlines()]
-    assert "Desk 1.0.0 (/mcp, stdio desk)" in done.stdout, done.stderr
-    assert ["resource", "owner", "desk://owner", "authorize", "OwnerResource"] in rows
+    assert "Bureau 1.0.0 (/mcp, stdio bureau)" in done.stdout, done.stderr
+    assert ["resource", "owner", "bureau://owner", "authorize", "OwnerResource"] in rows
     assert ["template", "note", "notes://{id}{?times}", "open", "NoteResource"] in rows
     assert ["prompt", "memo", "to", "open", "MemoPrompt"] in rows
     assert "drawer opened" not in done.stderr

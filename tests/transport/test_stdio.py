@@ -19,7 +19,7 @@ from tests.support.schema import ROOT, check_message
 from tests.support.waiting import wait_until
 
 ARGUMENTS = ["-m", "mcp_cluster", "stdio"]
-DESK = ["tests.apps.desk", "desk"]
+BUREAU = ["tests.apps.bureau", "bureau"]
 
 
 class Peer:
@@ -63,7 +63,7 @@ class Peer:
 
 
 @contextmanager
-def started(folder, target=DESK, env=None, cwd=ROOT):
+def started(folder, target=BUREAU, env=None, cwd=ROOT):
     log = folder / "stderr"
     command = [sys.executable, *ARGUMENTS, *target]
     with log.open("wb") as errors, running(command, env, cwd, stdin=PIPE, stdout=PIPE, stderr=errors) as process:
@@ -76,45 +76,45 @@ def job(redis_url):
 
 
 @pytest.fixture(scope="module")
-def desk(redis_url, tmp_path_factory):
+def bureau(redis_url, tmp_path_factory):
     env = {"MCP_REDIS_URL": redis_url, "MCP_NAMESPACE": "stdio", "MCP_MAX_BODY_BYTES": "2000"}
-    with started(tmp_path_factory.mktemp("desk"), env=env) as peer:
+    with started(tmp_path_factory.mktemp("bureau"), env=env) as peer:
         yield peer
 
 
-def test_nothing_that_prints_or_reads_can_touch_the_stream(desk):
-    assert desk.read("desk://noisy") == "read ''"
+def test_nothing_that_prints_or_reads_can_touch_the_stream(bureau):
+    assert bureau.read("bureau://noisy") == "read ''"
     for text in ("at import", "by a handler", "to the original", "to the descriptor", "by a child"):
-        assert text in desk.log
+        assert text in bureau.log
 
 
-def test_the_registered_identity_is_the_callers(desk):
-    assert desk.read("desk://owner") == "kim"
+def test_the_registered_identity_is_the_callers(bureau):
+    assert bureau.read("bureau://owner") == "kim"
 
 
-def test_listens_hear_the_cluster_until_they_are_cancelled(desk, job):
-    desk.listen(1, "notes://a")
-    desk.listen("1", "notes://%61", "notes://end")
-    job.resourceUpdated("Desk", "notes://a")
-    assert {desk.next_update(), desk.next_update()} == {(1, "notes://a"), ("1", "notes://%61")}
-    desk.cancel(1)
-    assert desk.read("notes://b") == "b"
-    job.resourceUpdated("Desk", "notes://a", "notes://end")
-    assert [desk.next_update(), desk.next_update()] == [("1", "notes://%61"), ("1", "notes://end")]
-    desk.cancel("1")
-    assert desk.read("notes://b") == "b"
+def test_listens_hear_the_cluster_until_they_are_cancelled(bureau, job):
+    bureau.listen(1, "notes://a")
+    bureau.listen("1", "notes://%61", "notes://end")
+    job.resourceUpdated("Bureau", "notes://a")
+    assert {bureau.next_update(), bureau.next_update()} == {(1, "notes://a"), ("1", "notes://%61")}
+    bureau.cancel(1)
+    assert bureau.read("notes://b") == "b"
+    job.resourceUpdated("Bureau", "notes://a", "notes://end")
+    assert [bureau.next_update(), bureau.next_update()] == [("1", "notes://%61"), ("1", "notes://end")]
+    bureau.cancel("1")
+    assert bureau.read("notes://b") == "b"
 
 
-def test_a_slow_request_blocks_no_other_and_gets_no_answer_once_cancelled(desk):
-    desk.ask(5, "desk://wait/60")
-    assert desk.read("notes://a") == "a"
-    desk.ask(5, "notes://a")
-    duplicate = desk.next()
+def test_a_slow_request_blocks_no_other_and_gets_no_answer_once_cancelled(bureau):
+    bureau.ask(5, "bureau://wait/60")
+    assert bureau.read("notes://a") == "a"
+    bureau.ask(5, "notes://a")
+    duplicate = bureau.next()
     assert (duplicate.get("id"), duplicate["error"]["code"]) == (None, -32600)
     for id in (5, 5, "unknown", None, [5]):
-        desk.cancel(id)
-    wait_until(lambda: "cancelled" in desk.log)
-    assert desk.read("notes://a") == "a"
+        bureau.cancel(id)
+    wait_until(lambda: "cancelled" in bureau.log)
+    assert bureau.read("notes://a") == "a"
 
 
 @pytest.mark.parametrize(
@@ -122,34 +122,34 @@ def test_a_slow_request_blocks_no_other_and_gets_no_answer_once_cancelled(desk):
     [(b"{oops", -32700), (b'"\xff"', -32700), (b"[]", -32600), (b'{"id":1}', -32600), (b"x" * 10_000, 413)],
     ids=lambda value: str(value)[:12],
 )
-def test_a_bad_line_gets_one_error_and_the_next_is_served(desk, line, code):
-    desk.write(line)
-    assert desk.next()["error"]["code"] == code
-    assert desk.read("notes://a") == "a"
+def test_a_bad_line_gets_one_error_and_the_next_is_served(bureau, line, code):
+    bureau.write(line)
+    assert bureau.next()["error"]["code"] == code
+    assert bureau.read("notes://a") == "a"
 
 
-def test_a_bom_crlf_and_blank_lines_make_no_difference(desk):
-    desk.write(b"\r\n \n\xef\xbb\xbf" + encode_request(1, "resources/read", {"uri": "notes://ü\u2028"}) + b" \r")
-    assert desk.next()["result"]["contents"][0]["text"] == "ü\u2028"
+def test_a_bom_crlf_and_blank_lines_make_no_difference(bureau):
+    bureau.write(b"\r\n \n\xef\xbb\xbf" + encode_request(1, "resources/read", {"uri": "notes://ü\u2028"}) + b" \r")
+    assert bureau.next()["result"]["contents"][0]["text"] == "ü\u2028"
 
 
-def test_a_reader_that_falls_behind_loses_no_answer_or_update(desk, job):
-    desk.listen("behind", "notes://a")
+def test_a_reader_that_falls_behind_loses_no_answer_or_update(bureau, job):
+    bureau.listen("behind", "notes://a")
     for id in range(20):
-        desk.ask(id, "notes://x?times=100000")
-    desk.process.stdout.peek()
-    job.resourceUpdated("Desk", "notes://a")
-    assert {desk.next().get("id") for _ in range(21)} == {*range(20), None}
-    desk.cancel("behind")
+        bureau.ask(id, "notes://x?times=100000")
+    bureau.process.stdout.peek()
+    job.resourceUpdated("Bureau", "notes://a")
+    assert {bureau.next().get("id") for _ in range(21)} == {*range(20), None}
+    bureau.cancel("behind")
 
 
 @pytest.mark.parametrize("ending", ["input", signal.SIGTERM, signal.SIGINT])
 def test_at_the_end_requests_are_answered_listens_are_ended_and_services_close(ending, tmp_path):
     with started(tmp_path) as peer:
         peer.listen(1, "notes://a")
-        peer.ask(2, "desk://touch/a")
+        peer.ask(2, "bureau://touch/a")
         assert {peer.next().get("id"), peer.next().get("id")} == {2, None}
-        peer.ask(3, "desk://wait/0.2")
+        peer.ask(3, "bureau://wait/0.2")
         wait_until(lambda: "waiting" in peer.log)
         peer.process.stdin.close() if ending == "input" else peer.process.send_signal(ending)
         answer, result, cancelled = peer.next(), peer.next(), peer.next()
@@ -173,33 +173,33 @@ def test_a_file_named_in_full_runs_from_any_folder_and_may_set_its_own_redis(red
     (project / "routes").mkdir(parents=True)
     (project / "pyproject.toml").touch()
     (project / "config.py").write_text(f"import os\nos.environ.setdefault('MCP_REDIS_URL', {redis_url!r})\n")
-    (project / "routes" / "desk.py").write_text((ROOT / "tests/apps/desk.py").read_text())
-    (project / "routes" / "ai.py").write_text("import config, desk\n")
-    target = [str(project / "routes" / "ai.py"), "desk"]
+    (project / "routes" / "bureau.py").write_text((ROOT / "tests/apps/bureau.py").read_text())
+    (project / "routes" / "ai.py").write_text("import config, bureau\n")
+    target = [str(project / "routes" / "ai.py"), "bureau"]
     with started(tmp_path, target, {"MCP_NAMESPACE": "own"}, cwd="/") as peer:
         peer.listen(1, "notes://a")
-        McpApp(redis_url=redis_url, namespace="own").blocking.resourceUpdated("Desk", "notes://a")
+        McpApp(redis_url=redis_url, namespace="own").blocking.resourceUpdated("Bureau", "notes://a")
         assert peer.next_update() == (1, "notes://a")
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones():
-    done = run_cli("stdio", "tests.apps.desk", "table", input="")
+    done = run_cli("stdio", "tests.apps.bureau", "table", input="")
     assert (done.returncode, done.stdout) == (1, "")
-    assert "with desk, not 'table'" in done.stderr
+    assert "with bureau, not 'table'" in done.stderr
 
 
 async def test_the_official_client_lists_reads_completes_and_listens():
     parameters = mcp.StdioServerParameters(
-        command=sys.executable, args=[*ARGUMENTS, *DESK], cwd=ROOT, env=dict(os.environ)
+        command=sys.executable, args=[*ARGUMENTS, *BUREAU], cwd=ROOT, env=dict(os.environ)
     )
     with anyio.fail_after(60):
         async with mcp.Client(parameters) as client:
             assert client.protocol_version == "2026-07-28"
             assert [each.name for each in (await client.list_resources()).resources] == ["noisy", "owner"]
-            assert (await client.read_resource("desk://noisy")).contents[0].text == "read ''"
+            assert (await client.read_resource("bureau://noisy")).contents[0].text == "read ''"
             assert (await client.get_prompt("memo", {"to": "lee"})).messages[0].content.text == "Write to lee."
             reference = mcp.types.PromptReference(type="ref/prompt", name="memo")
             assert (await client.complete(reference, {"name": "to", "value": ""})).completion.values == ["kim"]
             async with client.listen(resource_subscriptions=["notes://n%c3%ba"]) as events:
-                await client.read_resource("desk://touch/nú")
+                await client.read_resource("bureau://touch/nú")
                 assert (await anext(events)).uri == "notes://n%c3%ba"

@@ -22,7 +22,7 @@ GZIP = {"Accept-Encoding": "gzip"}
 @pytest.mark.parametrize("host", ["starlette", "fastapi", "starlette_with_lifespan", "fastapi_with_lifespan"])
 def test_a_mounted_app_reads_listens_drains_and_cleans_up_behind_middleware(host, redis_url, capfd):
     env = {"MCP_REDIS_URL": redis_url, "MCP_NAMESPACE": host, "MCP_SECRET_KEY": secrets.token_hex(32)}
-    with plain_uvicorn(f"tests.apps.desk_hosts:{host}", "--factory", env=env) as process:
+    with plain_uvicorn(f"tests.apps.bureau_mounted:{host}", "--factory", env=env) as process:
         url = f"{process.origin}/ai/mcp"
         assert ("drawer opened" in capfd.readouterr().err) == ("lifespan" in host)
         with Stream(url, "notes://1", headers=GZIP) as stream:
@@ -32,7 +32,7 @@ def test_a_mounted_app_reads_listens_drains_and_cleans_up_behind_middleware(host
             assert json.loads(gzip.decompress(packed.body))["result"]["contents"][0]["text"] == "2"
             job = McpApp(redis_url=redis_url, namespace=host)
             for _ in range(3):
-                job.blocking.resourceUpdated("Desk", "notes://1")
+                job.blocking.resourceUpdated("Bureau", "notes://1")
                 assert stream.next_uri() == "notes://1"
             process.terminate()
             assert stream.end_reason() == "shutdown"

@@ -1,4 +1,4 @@
-"""The desk, mounted in other applications behind their middleware."""
+"""The bureau, mounted in other applications behind their middleware."""
 
 from contextlib import asynccontextmanager
 
@@ -8,7 +8,7 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.routing import Mount
 
-import tests.apps.desk  # noqa: F401
+import tests.apps.bureau  # noqa: F401
 from mcp_cluster import Mcp
 
 

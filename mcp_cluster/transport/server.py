@@ -147,6 +147,7 @@ class Connection(HttpToolsProtocol):
             return
         if is_running:
             cycle.disconnected = True
+            cycle.waiting_for_100_continue = False
             cycle.message_event.set()
             self.extensions.clear()
         body = jsonrpc.encode_error(None, refusal)

@@ -1,0 +1,35 @@
+import asyncio
+import threading
+from contextvars import Context
+
+from mcp_cluster.dispatch.pools import TaskPool, ThreadPool
+from tests.support.waiting import eventually
+
+
+async def test_many_slow_callers_of_one_resource_leave_threads_for_another():
+    pool, release, running = ThreadPool(6), threading.Event(), []
+
+    def hang():
+        running.append(None)
+        return release.wait(20)
+
+    slow = [pool.start(hang, ((caller % 10, 2), ("slow", 4))).result for caller in range(100)]
+    await eventually(lambda: len(running) >= 4)
+    assert await pool.start(lambda: len(running), (("other", 2), ("quick", 4))).result == 4
+    release.set()
+    assert all(await asyncio.gather(*slow))
+    pool.close()
+
+
+async def test_a_job_that_raises_a_cancellation_does_not_stop_later_ones():
+    pool, done = TaskPool(), asyncio.Event()
+
+    async def fail():
+        raise asyncio.CancelledError
+
+    async def finish():
+        done.set()
+
+    pool.submit(Context(), fail)
+    pool.submit(Context(), finish)
+    await eventually(done.is_set)

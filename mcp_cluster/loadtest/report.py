@@ -49,7 +49,7 @@ def build_report(record: Record) -> Json:
             "scheduled": plan.publishes,
             "succeeded": load.succeeded if load else 0,
             "failed": sum(failures.values()),
-            "per_second": round(load.succeeded / seconds, 2) if load else 0,
+            "per_second": round(record.load_publishes / seconds, 2),
         },
         "frames": {
             "received": tally.frames,

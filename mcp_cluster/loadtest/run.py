@@ -44,6 +44,7 @@ class Record:
     opening_seconds: float = 0
     load_seconds: float = 0
     load_frames: int = 0
+    load_publishes: int = 0
     cpu_seconds: float = 0
     """Of all generators, under load."""
     busy_seconds: float = 0
@@ -100,7 +101,7 @@ class Run:
         self._poll("load")
         record.phase = "publishing"
         load = record.load = self._publish(plan.schedule())
-        start, published = time.monotonic(), 0
+        start = time.monotonic()
         try:
             while load.is_alive() or (record.load_seconds < plan.duration and not load.stop.is_set()):
                 left = plan.duration - record.load_seconds
@@ -111,10 +112,9 @@ class Run:
                     load.stop.set()
                 tally, cpu = self._poll()
                 before, now, total = record.load_seconds, time.monotonic() - start, load.succeeded
-                record.timeline.add(
-                    Span(before, now, tally.frames, total - published, record.standing.open.total(), tally.latency)
-                )
-                record.load_seconds, published = now, total
+                published, open = total - record.load_publishes, record.standing.open.total()
+                record.timeline.add(Span(before, now, tally.frames, published, open, tally.latency))
+                record.load_seconds, record.load_publishes = now, total
                 record.load_frames += tally.frames
                 record.cpu_seconds += sum(cpu)
                 record.busy_seconds += (now - before) * (max(cpu) > _BUSY * (now - before))

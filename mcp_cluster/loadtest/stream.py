@@ -39,7 +39,7 @@ class Listener:
 
 
 class Stream(Response):
-    __slots__ = ("_crowd", "_known", "_listener", "_rest", "answered", "awaited", "subscriptions")
+    __slots__ = ("_crowd", "_known", "_listener", "_repeat", "_rest", "answered", "awaited", "subscriptions")
 
     def __init__(self, crowd: Crowd, listener: Listener) -> None:
         super().__init__()
@@ -48,10 +48,24 @@ class Stream(Response):
         self._rest = b""
         self._known: dict[bytes, str] = {}
         """Events that have been decoded once, with their URIs."""
+        self._repeat: tuple[bytes, str, Subscription] | None = None
+        """The latest read, if it was exactly one chunk with one notification. Its twin needs no parsing."""
         self.subscriptions: dict[str, Subscription] = {}
         self.answered: asyncio.Future[None] | None = asyncio.get_running_loop().create_future()
         self.awaited: list[tuple[Subscription, int]] | None = None
         """For a stream that leaves once it has heard this much."""
+
+    def data_received(self, data: bytes) -> None:
+        repeat = self._repeat
+        if repeat and data == repeat[0] and self.awaited is None:
+            crowd = self._crowd
+            crowd.catch_up()
+            crowd.notified(self._listener, repeat[1], repeat[2], monotonic())
+            return
+        self._repeat = None
+        super().data_received(data)
+        if self._repeat and data != self._repeat[0]:  # on_body has offered one, which may be only part of this read.
+            self._repeat = None
 
     def on_body(self, body: bytes) -> None:
         if self.status != 200 or not self.is_events:
@@ -70,6 +84,8 @@ class Stream(Response):
             uri = self._known.get(event) or self._decode(event, now)
             if uri is not None:
                 crowd.notified(self._listener, uri, self.subscriptions[uri], now)
+                if len(self.subscriptions) == 1 and body == event + b"\n\n":
+                    self._repeat = b"%x\r\n%b\r\n" % (len(body), body), uri, self.subscriptions[uri]
         if self.awaited is not None:
             self.leave_if_served()
         if len(self._rest) > _LONGEST_EVENT:

@@ -15,6 +15,10 @@ from tests.support.schema import ROOT
 FIVE = "--shape hot --listeners 1 --rate 5 --duration 1"
 
 
+def delayed(seconds):
+    return lambda writer: lambda number, event: asyncio.get_running_loop().call_later(seconds, writer.write, event)
+
+
 def before_publish(monkeypatch, action):
     """`action` gets the number of each call: 0 is the check before the run."""
     publish, calls = BlockingCalls.resourceUpdated, count()
@@ -53,16 +57,20 @@ def test_a_deaf_worker_fails_the_run_and_is_named(loadtest, shop):
 
 
 def test_a_known_delay_is_reported_to_within_a_tenth_and_misses_the_threshold(loadtest, shop):
-    def delayed(writer):
-        return lambda number, event: asyncio.get_running_loop().call_later(1, writer.write, event)
-
-    with serving(relay(shop.workers[0], delayed)) as url:
+    with serving(relay(shop.workers[0], delayed(1))) as url:
         report = loadtest([url], "--listeners 20 --rate 20 --duration 1 --max-p99 500")
     assert report["latency_ms"]["count"] == 20
     assert 1000 <= report["latency_ms"]["p50"] <= 1100
     assert 1000 <= report["final_round_latency_ms"]["p50"] <= 1100
     assert (report["exit_code"], report["listeners"]["stale"]) == (1, 0)
     assert "over --max-p99 500 ms" in report["reasons"][0]
+
+
+def test_a_delay_that_a_hot_uri_hides_is_pointed_out(loadtest, shop):
+    with serving(relay(shop.workers[0], delayed(0.4))) as url:
+        report = loadtest([url], "--shape hot --listeners 1 --rate 50 --duration 1.5")
+    assert report["final_round_latency_ms"]["p50"] >= 400
+    assert any(note.startswith("A lone publish took") for note in report["notes"])
 
 
 def test_the_final_round_does_not_make_up_for_a_lost_publish(loadtest, shop):

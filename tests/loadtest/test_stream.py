@@ -1,0 +1,47 @@
+from random import Random
+from unittest.mock import Mock
+
+import pytest
+
+from mcp_cluster.loadtest.crowd import Crowd
+from mcp_cluster.loadtest.plan import Plan
+from mcp_cluster.loadtest.stream import Stream
+from mcp_cluster.loadtest.target import Target
+from mcp_cluster.protocol.frames import SSE, UPDATED, ListenFrames
+
+URI = "orders://1"
+HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
+
+
+def update(id):
+    frames = ListenFrames(SSE, id)
+    return frames.head(UPDATED, {"uri": URI}) + frames.tail
+
+
+def cut(random, pieces):
+    """Join and split some, and leave most alone."""
+    parts = []
+    for piece in pieces:
+        if parts and random.random() < 0.2:
+            piece = parts.pop() + piece
+        at = random.randrange(1, len(piece))
+        parts += [piece[:at], piece[at:]] if random.random() < 0.2 else [piece]
+    return parts
+
+
+@pytest.mark.parametrize("chunked", [True, False])
+async def test_the_count_does_not_depend_on_how_the_bytes_are_cut(chunked):
+    for seed in range(30):
+        random = Random(seed)
+        crowd = Crowd(Plan("Shop", URI, "hot", 1, 1), [Target("127.0.0.1:1", {})], 0, lambda: None)
+        stream = Stream(crowd, crowd._listeners[0])
+        stream.connection_made(Mock())
+        events = random.choices([update(0), update(9), SSE.keep_alive], [8, 1, 1], k=50)
+        body = [ListenFrames(SSE, 0).opening({"resourceSubscriptions": [URI]}), *events]
+        if chunked:
+            body = [b"%x\r\n%b\r\n" % (len(part), part) for part in cut(random, body)]
+        for data in cut(random, [HEAD + b"Transfer-Encoding: chunked\r\n" * chunked + b"\r\n", *body]):
+            stream.data_received(data)
+        assert crowd.tally.frames == events.count(update(0)), seed
+        assert crowd.tally.count("unasked") == events.count(update(9)), seed
+        assert crowd.standing().open.total() == 1

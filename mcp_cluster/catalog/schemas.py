@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import orjson
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from mcp_cluster.protocol import json
 from mcp_cluster.protocol.jsonrpc import Json
@@ -13,6 +14,8 @@ from mcp_cluster.protocol.jsonrpc import Json
 _HEADER_KEYWORD = "x-mcp-header"
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _FAULTS_SHOWN = 10
+_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_DATA = ("const", "default", "enum", "examples")
 
 
 class InvalidValue(ValueError):
@@ -25,16 +28,25 @@ def _describe(faults: list[tuple[Any, str]]) -> InvalidValue:
 
 
 def _walk(schema: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Json]]:
-    if isinstance(schema, dict):
+    """Every subschema, and nothing that only looks like one."""
+    if isinstance(schema, list):
+        for index, child in enumerate(schema):
+            yield from _walk(child, (*path, str(index)))
+    elif isinstance(schema, dict):
         yield path, schema
-    if isinstance(schema, dict | list):
-        for key, child in schema.items() if isinstance(schema, dict) else enumerate(schema):
-            yield from _walk(child, (*path, str(key)))
+        for keyword, value in schema.items():
+            if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+                for name, child in value.items():
+                    yield from _walk(child, (*path, keyword, name))
+            elif keyword not in _DATA:
+                yield from _walk(value, (*path, keyword))
 
 
-def _explicit_validator(attribute: str, schema: Json) -> Any:
-    import jsonschema  # slow to import, and few servers need it
-    from referencing import Registry
+def _validator_for(attribute: str, schema: Json) -> Any:
+    import jsonschema  # slow to import, and many servers do not need it
+    from referencing import Registry, Resource
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
 
     default = None if "$schema" in schema else jsonschema.Draft202012Validator
     dialect: Any = jsonschema.validators.validator_for(schema, default)  # type: ignore[arg-type]
@@ -44,10 +56,24 @@ def _explicit_validator(attribute: str, schema: Json) -> Any:
         dialect.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise ValueError(f"{attribute} is not a valid JSON Schema: {error.message}.") from None
+    registry = Registry[Any]()
+    resolver = registry.resolver_with_root(Resource.from_contents(schema, DRAFT202012))
     for _, part in _walk(schema):
-        if isinstance(target := part.get("$ref"), str) and not target.startswith("#"):
-            raise ValueError(f"{attribute} refers to {target!r}, which is never fetched. Move it into $defs.")
-    return dialect(schema, registry=Registry())
+        if isinstance(target := part.get("$ref"), str):
+            try:
+                resolver.lookup(target)
+            except Unresolvable:
+                fault = (
+                    f"{attribute} refers to {target!r}, which it does not hold. Nothing is fetched: add it to $defs."
+                )
+                raise ValueError(fault) from None
+    return dialect(schema, registry=registry)
+
+
+def _with_root_type(schema: Json) -> Json:
+    """A recursive model's schema is only a reference, and clients look for the type at the top."""
+    target = schema.get("$defs", {}).get(schema.get("$ref", "").removeprefix("#/$defs/"), {})
+    return {"type": target["type"], **schema} if "type" in target else schema
 
 
 class _Shape:
@@ -60,20 +86,20 @@ class _Shape:
             if not isinstance(explicit, Mapping):
                 raise ValueError(f"{attribute} must be a mapping, not {explicit!r}.")
             self.schema = schema = orjson.loads(json.dumps(explicit))
-            self._validator = _explicit_validator(attribute, schema)
+            self._validator = _validator_for(attribute, schema)
         if kind is not None:
             try:
                 self._adapter = TypeAdapter(kind)
-                self.schema = self.schema or self._adapter.json_schema(mode=mode)
+                self.schema = self.schema or _with_root_type(self._adapter.json_schema(mode=mode))
             except PydanticUserError as error:
                 cause = error.message.split(". ")[0]
                 raise ValueError(f"{kind!r} has no JSON Schema ({cause}). Use a model or a dataclass.") from None
-        if self.schema and "$ref" in self.schema and "type" not in self.schema:  # a recursive model
-            self.schema["type"] = "object"
 
-    def _check_explicit(self, value: object) -> None:
-        if self._validator is not None and (error := next(self._validator.iter_errors(value), None)):
-            raise _describe([(error.absolute_path, error.message)])
+    def _check(self, value: object) -> None:
+        if self._validator is not None:
+            errors = islice(self._validator.iter_errors(value), _FAULTS_SHOWN)
+            if faults := [(error.absolute_path, error.message) for error in errors]:
+                raise _describe(faults)
 
 
 class InputShape(_Shape):
@@ -86,7 +112,7 @@ class InputShape(_Shape):
         """The path in the arguments that each HTTP header repeats."""
 
     def load(self, arguments: Json) -> Any:
-        self._check_explicit(arguments)
+        self._check(arguments)
         if self._adapter is None:
             return arguments
         try:
@@ -118,17 +144,18 @@ class InputShape(_Shape):
 class OutputShape(_Shape):
     def __init__(self, kind: Any, explicit: Any) -> None:
         super().__init__("output_schema", kind, explicit, "serialization")
-        # A dataclass checks nothing when it is made. Only a wrapper's configuration can ask for a check of one.
-        self._checker = kind and TypeAdapter(tuple[kind], config=ConfigDict(revalidate_instances="always"))
+        # Neither a dataclass nor a changed model checks itself, so the JSON is held to the schema that clients see.
+        if self.schema is not None:
+            self._validator = self._validator or _validator_for("the output's schema", self.schema)
 
     def dump(self, value: object) -> bytes:
         if self._adapter is None:
             encoded = json.dumps(value)
         else:
-            [value] = self._checker.validate_python((value,))
+            value = self._adapter.validate_python(value)
             encoded = self._adapter.dump_json(value, by_alias=True, warnings="error")
             if b"null" in encoded or b"NaN" in encoded or b"Infinity" in encoded:
                 json.require_finite(value)
         if self._validator is not None:
-            self._check_explicit(orjson.loads(encoded))
+            self._check(orjson.loads(encoded))
         return encoded

@@ -23,6 +23,11 @@ class InputRequest:
         return {"method": "elicitation/create", "params": {"message": message, "requestedSchema": schema}}
 
     @staticmethod
+    def url(message: str, url: str) -> Json:
+        """Send the user to a page, for what must not pass through the client, such as a password."""
+        return {"method": "elicitation/create", "params": {"mode": "url", "message": message, "url": url}}
+
+    @staticmethod
     def sampling(messages: str | Sequence[Mapping[str, Any]], max_tokens: int = 1024, **params: Any) -> Json:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": {"type": "text", "text": messages}}]

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from mcp_cluster.catalog import describe
-from mcp_cluster.catalog.model import Entry
+from mcp_cluster.catalog.model import Entry, ToolEntry
 from mcp_cluster.declare.input import InputRequiredResult
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.declare.response import McpResponse
@@ -40,6 +40,8 @@ async def run_handler(
         outcome = await _gather(outcome, request)
     if isinstance(outcome, InputRequiredResult):
         return _ask(site, request, outcome)
+    if outcome is None and isinstance(entry, ToolEntry) and not any_value:
+        return []
     several = isinstance(outcome, list | tuple)
     if any_value and several and not isinstance(outcome, _Yielded):
         several = any(isinstance(item, McpResponse) for item in outcome)
@@ -150,7 +152,7 @@ def _lacking(capability: str, params: Mapping[str, Any], declared: Json) -> Json
         needed = params.get("mode", "form")
         if features == {}:  # An empty capability means forms.
             features = {"form": {}}
-    elif capability == "sampling" and params.get("tools"):
+    elif capability == "sampling" and ("tools" in params or "toolChoice" in params):
         needed = "tools"
     if not isinstance(features, dict):
         return {} if needed in (None, "form") else {str(needed): {}}

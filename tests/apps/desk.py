@@ -1,97 +1,140 @@
-"""A server for stdio and for mounting, which prints wherever it can."""
+"""Notes that need a token, which is its holder's name, and handlers that ask for input."""
 
 import asyncio
 import os
-import subprocess
-import sys
+from dataclasses import dataclass
+from pathlib import Path
 
-from mcp_cluster import Identity, Mcp, McpRequest, McpResponse, Prompt, PromptArgument, Resource, Server, Service
+from mcp_cluster import (
+    Icon,
+    Identity,
+    InputRequest,
+    InputRequiredResult,
+    Mcp,
+    McpRequest,
+    McpResponse,
+    Prompt,
+    PromptArgument,
+    Resource,
+    Server,
+    Tool,
+    ToolAnnotations,
+)
 
-print("printed at import")
+NAME_FORM = InputRequest.elicitation("Who?", {"type": "object", "properties": {"name": {"type": "string"}}})
 
 
-def say(text):
-    print(text, file=sys.stderr, flush=True)
-
-
-class Drawer:
-    pass
-
-
-async def open_drawer():
-    say("drawer opened")
-    yield Drawer()
-    await asyncio.sleep(0.01)
-    say("drawer closed")
+def greet(request):
+    if request.request_state is None or "who" not in request.input_responses:
+        return InputRequiredResult({"who": NAME_FORM}, {"secret": "swordfish", "asked_by": os.getpid()})
+    name = request.input_responses["who"]["content"]["name"]
+    return McpResponse.text(f"Hello, {name}.").withMeta({"desk/state": request.request_state, "desk/pid": os.getpid()})
 
 
 class NoteResource(Resource):
-    uri_template = "notes://{id}{?times}"
-
-    async def handle(self, id: str, drawer: Drawer, times: str = "1"):
-        return McpResponse.text(id * int(times))
-
-
-class TouchResource(Resource):
-    uri_template = "desk://touch/{id}"
+    uri_template = "notes://{id}"
+    icons = (Icon("https://desk.example/note.png"),)
 
     async def handle(self, id: str):
-        await Mcp.resourceUpdated(DeskServer, NoteResource.uriFor(id=id))
-        return McpResponse.text("touched")
-
-
-class NoisyResource(Resource):
-    uri = "desk://noisy"
-
-    def handle(self):
-        print("printed by a handler")
-        print("printed to the original", file=sys.__stdout__, flush=True)
-        os.write(1, b"written to the descriptor\n")
-        subprocess.run("echo printed by a child; cat", shell=True, check=True)
-        return McpResponse.text(f"read {sys.stdin.read()!r}")
-
-
-class WaitingResource(Resource):
-    uri_template = "desk://wait/{seconds}"
-
-    async def handle(self, seconds: str):
-        say("waiting")
-        try:
-            await asyncio.sleep(float(seconds))
-        except asyncio.CancelledError:
-            say("cancelled")
-            raise
-        return McpResponse.text("waited")
-
-
-class OwnerResource(Resource):
-    uri = "desk://owner"
-
-    def authorize(self, request: McpRequest):
-        return request.identity is not None
-
-    async def handle(self, request: McpRequest):
-        return McpResponse.text(request.identity.subject)
-
-
-class MemoPrompt(Prompt):
-    arguments = (PromptArgument("to", required=True),)
-
-    async def handle(self, to: str):
-        return McpResponse.text(f"Write to {to}.")
+        return McpResponse.text(f"Note {id}.")
 
     async def complete(self):
-        return ["kim"]
+        return ["1", "2"]
+
+
+class DiaryResource(Resource):
+    """Its owner may read it, until a file appears at `lock`."""
+
+    uri_template = "diaries://{owner}{?lock}"
+    allow_unsafe_paths = True
+
+    async def authorize(self, request: McpRequest, owner: str | None = None, lock: str | None = None):
+        return bool(request.identity) and owner == request.identity.subject and not (lock and Path(lock).exists())
+
+    async def handle(self):
+        return McpResponse.text("Dear diary.")
+
+
+class GreetingResource(Resource):
+    uri = "desk://greeting"
+
+    async def handle(self, request: McpRequest):
+        return greet(request)
+
+
+class GreetPrompt(Prompt):
+    arguments = (PromptArgument("tone"),)
+
+    async def handle(self, request: McpRequest):
+        return greet(request)
+
+
+class GreetTool(Tool):
+    async def handle(self, request: McpRequest):
+        yield McpResponse.progress(1)
+        if request.input_responses:
+            yield McpResponse.progress(2)
+        yield greet(request)
+
+
+@dataclass
+class Size:
+    count: int
+
+
+class CountTool(Tool[Size, list[int]]):
+    annotations = ToolAnnotations(read_only_hint=True)
+
+    async def handle(self, input: Size):
+        yield McpResponse.log("Counting.", "debug")
+        yield McpResponse.log("Counted.", "warning")
+        yield list(range(input.count))
+
+
+class EchoTool(Tool[Size, Size]):
+    input_schema = {"type": "object", "properties": {"count": {"type": "integer", "x-mcp-header": "Count"}, "x": True}}
+
+    async def handle(self, input: Size):
+        return input
+
+
+@dataclass
+class Latch:
+    path: str
+
+
+class WaitTool(Tool[Latch]):
+    """Waits for a file, and leaves others beside it to say how far it got."""
+
+    async def handle(self, input: Latch):
+        yield McpResponse.log("Waiting.", "warning")
+        try:
+            while not Path(input.path).exists():
+                await asyncio.sleep(0.01)
+        except asyncio.CancelledError:
+            Path(f"{input.path}.cancelled").touch()
+            raise
+        Path(f"{input.path}.finished").touch()
 
 
 class DeskServer(Server):
     name = "Desk"
-    resources = (NoteResource, TouchResource, NoisyResource, WaitingResource, OwnerResource)
-    prompts = (MemoPrompt,)
-    services = (Service(Drawer, open_drawer),)
+    instructions = "Read the notes."
+    resources = (NoteResource, DiaryResource, GreetingResource)
+    prompts = (GreetPrompt,)
+    tools = (GreetTool, CountTool, EchoTool, WaitTool)
     list_changed = True
     resource_subscriptions = True
 
 
-Mcp.web("/mcp", DeskServer)
-Mcp.local("desk", DeskServer, identity=Identity("kim"))
+class OtherServer(DeskServer):
+    name = "Other"
+
+
+async def verify(token):
+    return Identity(token)
+
+
+Mcp.web("/mcp", DeskServer, auth=verify, allow_anonymous=True)
+Mcp.web("/other", OtherServer, auth=verify, allow_anonymous=True)
+Mcp.local("desk", DeskServer)

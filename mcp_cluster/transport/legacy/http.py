@@ -2,8 +2,9 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from math import inf
 
 import orjson
 
@@ -11,43 +12,23 @@ from mcp_cluster.declare.request import Caller
 from mcp_cluster.dispatch.dispatcher import Dispatcher
 from mcp_cluster.dispatch.receiver import ServerReceiver
 from mcp_cluster.dispatch.seal import BrokenSeal
-from mcp_cluster.dispatch.watchdog import Watch
+from mcp_cluster.dispatch.watchdog import Interrupted, Watch
 from mcp_cluster.events.change import SESSION
 from mcp_cluster.protocol import jsonrpc, meta
 from mcp_cluster.protocol.errors import INVALID_REQUEST, McpError, quoted
 from mcp_cluster.protocol.jsonrpc import Json, RequestId
 from mcp_cluster.transport.exchange import Exchange
 from mcp_cluster.transport.legacy.questions import Questions
-from mcp_cluster.transport.legacy.store import URI, SessionEnded, SessionStore, StoreUnavailable, uris_in
+from mcp_cluster.transport.legacy.shared import SharedSession
+from mcp_cluster.transport.legacy.store import SessionEnded, SessionStore, StoreUnavailable
 from mcp_cluster.transport.legacy.streams import SessionStreams
-from mcp_cluster.transport.legacy.translate import VERSIONS, Session, has_current_meta, negotiate
+from mcp_cluster.transport.legacy.translate import VERSIONS, has_current_meta, negotiate
 
 _SESSION_ID = b"mcp-session-id"
 _VERSION = b"mcp-protocol-version"
 _VERSIONS = tuple(version.encode() for version in VERSIONS)
 _LONGEST_LIFE = 90 * 86_400
 _MOST_CACHED = 20_000
-
-
-class _SharedSession(Session):
-    def __init__(self, owner: "LegacyHttp", name: str, version: str, capabilities: Json) -> None:
-        super().__init__(owner.dispatcher, version, capabilities)
-        self._owner = owner
-        self.name = name
-        self.checked_at = time.monotonic()
-
-    async def subscribe(self, uri: str) -> None:
-        store = self._owner.store
-        self.check_room(len(uris_in(await store.read_intact(self.name)) | {uri}))
-        self._owner.streams.remember(self.name, uri)
-        await store.change(self.name, {URI + uri: ""}, "subscribe", uri)
-
-    async def unsubscribe(self, uri: str) -> None:
-        await self._owner.store.change(self.name, {URI + uri: None}, "unsubscribe", uri)
-
-    async def set_log_level(self, level: str) -> None:
-        await self._owner.store.change(self.name, {"level": level}, "level", level)
-        await super().set_log_level(level)
 
 
 class LegacyHttp:
@@ -57,10 +38,10 @@ class LegacyHttp:
         self.streams = SessionStreams(store)
         self._site = dispatcher.site
         self._questions = Questions(self._site, store)
-        self._running: dict[tuple[str, RequestId], Watch] = {}
+        self._running: dict[str, dict[Watch, RequestId]] = {}
         # The bus keeps these true, so most requests need neither Redis nor a decryption.
         self._by_id: dict[tuple[bytes, str], str] = {}
-        self._by_name: dict[str, _SharedSession] = {}
+        self._by_name: dict[str, SharedSession] = {}
         self._looking_up: dict[str, object] = {}
         receiver.other_kinds[SESSION] = self._hear
         receiver.on_resync += [self._forget_all, self.streams.note_gap, self._questions.note_gap]
@@ -78,6 +59,9 @@ class LegacyHttp:
         """A GET or DELETE has no message."""
         caller = exchange.caller
         caller.mirrors = False
+        # In these revisions a dropped connection cancels nothing, unless its request needs an answer.
+        on_slow = exchange.watch.on_slow
+        exchange.stop_watching()
         if message and message.get("method") == "initialize" and exchange.id is not None:
             await self._initialize(exchange, exchange.id, message["params"])
             return
@@ -88,7 +72,7 @@ class LegacyHttp:
         key = caller.by_name[_SESSION_ID], caller.subject
         session = self._by_name.get(self._by_id.get(key, ""))
         if session is None or time.monotonic() - session.checked_at > min(600, self.store.ttl / 4):
-            session = await self._look_up(key)
+            session = await self._look_up(key, caller)
         if message is None and exchange.scope["method"] == "GET":
             await self.streams.open(session.name, await session.listen(caller), exchange.sink)
         elif message is None:
@@ -96,47 +80,71 @@ class LegacyHttp:
             self._hear(session.name, "end", "")
             await exchange.reply(b"")
         elif "method" in message and exchange.id is not None:
-            running = session.name, exchange.id
-            self._running[running] = exchange.watch
-            try:
-                ask = partial(self._questions.ask, session.name, exchange)
-                result = await session.answer(message, caller, exchange.notify, ask)
-            finally:
-                self._running.pop(running, None)
-            await exchange.reply(self.dispatcher.encode(exchange.id, result))
+            await self._answer(session, exchange, message, on_slow)
         else:
             await self._take(session, caller, message)
             await exchange.reply(b"", 202)
+
+    async def _answer(
+        self, session: SharedSession, exchange: Exchange, message: Json, watch_connection: Callable[[], None] | None
+    ) -> None:
+        async def ask(method: str, params: Json) -> Json:
+            exchange.watch.on_slow = watch_connection
+            try:
+                return await self._questions.ask(session.name, exchange, method, params)
+            finally:
+                exchange.stop_watching()
+
+        watch = Watch(self._site.shared.watchdog, inf)
+        running = self._running.setdefault(session.name, {})
+        running[watch] = id = message["id"]
+        try:
+            with watch:
+                result = await session.answer(message, exchange.caller, exchange.notify, ask)
+        except Interrupted:
+            if self._running.get(session.name) is running:
+                raise
+            raise SessionEnded from None
+        finally:
+            del running[watch]
+            if not running and self._running.get(session.name) is running:
+                del self._running[session.name]
+        await exchange.reply(self.dispatcher.encode(id, result))
 
     async def _initialize(self, exchange: Exchange, id: RequestId, params: Json) -> None:
         caller = exchange.caller
         self._site.shared.rates.charge(caller)
         name = secrets.token_hex(16)
         version, capabilities = negotiate(params)
-        result = await _SharedSession(self, name, version, capabilities).introduce(caller)
+        result = await SharedSession(self.dispatcher, self.store, name, version, capabilities).introduce(caller)
+        contents = [name, version, capabilities, int(time.time())]
         # Reads must work through an outage. Without a record, this session ends when it first needs one.
         with suppress(StoreUnavailable):
-            await self.store.write({name: {"epoch": self.store.epoch}})
-        contents = [name, version, capabilities, int(time.time())]
+            await self.store.create(name, caller)
         sealed = self._site.shared.sealer.seal(contents, self._binding(caller.subject), _LONGEST_LIFE)
         await exchange.reply(self.dispatcher.encode(id, result), headers={_SESSION_ID.decode(): sealed})
 
-    async def _take(self, session: _SharedSession, caller: Caller, message: Json) -> None:
+    async def _take(self, session: SharedSession, caller: Caller, message: Json) -> None:
         """A response or a notification."""
         if "method" not in message:
             self._site.shared.rates.charge(caller)
-            await self._questions.take_answer(session.name, message)
-        elif message["method"] == "notifications/cancelled" and jsonrpc.is_id(id := message["params"].get("requestId")):
-            if watch := self._running.get((session.name, id)):
-                watch.interrupt()
-            else:
+            await self._questions.take_answer(session.name, caller, message)
+        elif message["method"] == "notifications/cancelled":
+            id = message["params"].get("requestId")
+            if jsonrpc.is_id(id) and not self._cancel(session.name, id):
                 self._site.shared.rates.charge(caller)
-                await self.store.tell(session.name, "cancel", orjson.dumps(id).decode())
+                await self.store.tell((session.name, "cancel", orjson.dumps(id).decode()))
+
+    def _cancel(self, name: str, id: RequestId) -> bool:
+        watches = [watch for watch, own_id in self._running.get(name, {}).items() if own_id == id]
+        for watch in watches:
+            watch.interrupt()
+        return bool(watches)
 
     def _binding(self, subject: str) -> list[str]:
         return ["session", self._site.channel, subject]
 
-    async def _look_up(self, key: tuple[bytes, str]) -> _SharedSession:
+    async def _look_up(self, key: tuple[bytes, str], caller: Caller) -> SharedSession:
         sealed, subject = key
         try:
             name, version, capabilities, created = self._site.shared.sealer.open(
@@ -144,18 +152,20 @@ class LegacyHttp:
             )
         except BrokenSeal:
             raise SessionEnded from None
-        session = _SharedSession(self, name, version, capabilities)
-        self._looking_up[name] = session
+        session = SharedSession(self.dispatcher, self.store, name, version, capabilities)
+        since = self._looking_up.setdefault(name, object())
         try:
             [record] = await self.store.read([name])
-            if "ended" in record or (not record and time.time() - created > self.store.ttl + 1):
+            # A record that is missing before its time was lost, which matters only to subscriptions.
+            if "ended" in record or (not record and time.time() - created >= self.store.ttl):
                 raise SessionEnded
             session.log_level = record.get("level", session.log_level)
-            await self.store.write({name: {}})
+            await self.store.write({name: self.store.renewal(record, caller)})
         except StoreUnavailable:
             return session  # Its seal is enough for requests that store nothing.
         finally:
-            unchanged = self._looking_up.pop(name, None) is session
+            if unchanged := self._looking_up.get(name) is since:
+                del self._looking_up[name]
         if unchanged:
             if len(self._by_id) >= _MOST_CACHED:
                 self._by_name.pop(self._by_id.pop(next(iter(self._by_id))), None)
@@ -172,13 +182,15 @@ class LegacyHttp:
         if event in ("end", "level"):
             self._by_name.pop(name, None)
             self._looking_up.pop(name, None)
-        if event == "answer":
+        if event == "echo":
+            self.store.hear_echo(detail)
+        elif event == "changed":
+            self.streams.note_change(name, detail)
+        elif event == "answer":
             self._questions.wake(detail)
         elif event == "cancel":
-            if watch := self._running.get((name, orjson.loads(detail))):
-                watch.interrupt()
-        else:
-            self.streams.hear(name, event, detail)
-        if event == "end":
-            for watch in [watch for (session, _), watch in self._running.items() if session == name]:
+            self._cancel(name, orjson.loads(detail))
+        elif event == "end":
+            self.streams.note_end(name)
+            for watch in self._running.pop(name, ()):
                 watch.interrupt()

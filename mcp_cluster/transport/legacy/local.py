@@ -10,10 +10,9 @@ from mcp_cluster.declare.request import Caller
 from mcp_cluster.dispatch.dispatcher import Dispatcher
 from mcp_cluster.dispatch.listen import Listen
 from mcp_cluster.dispatch.streams import Listener, Sink
-from mcp_cluster.protocol.errors import INTERNAL_ERROR, McpError
 from mcp_cluster.protocol.frames import LINES
 from mcp_cluster.protocol.jsonrpc import Json
-from mcp_cluster.transport.legacy.translate import Session, SessionFrames, negotiate
+from mcp_cluster.transport.legacy.translate import Session, SessionFrames, negotiate, unanswered
 
 
 class LocalSession(Session):
@@ -31,13 +30,13 @@ class LocalSession(Session):
         self._listen = await self.listen(caller)
         self.listener = self._listen.open(SessionFrames(LINES), sink)
 
-    async def subscribe(self, uri: str) -> None:
+    async def subscribe(self, uri: str, caller: Caller) -> None:
         assert self.listener
-        self.check_room(len(self._uris | {uri}))
+        self.check_room(self._uris | {uri})
         self._uris.add(uri)
         self._listen.follow(self.listener, uri)
 
-    async def unsubscribe(self, uri: str) -> None:
+    async def unsubscribe(self, uri: str, caller: Caller) -> None:
         assert self.listener
         self._uris.discard(uri)
         self._listen.unfollow(self.listener, uri)
@@ -48,10 +47,10 @@ class LocalSession(Session):
         answer = self._questions[id] = asyncio.Future[Json]()
         self._send(orjson.dumps({"jsonrpc": "2.0", "id": id, "method": method, "params": params}))
         try:
-            return await asyncio.wait_for(answer, settings.request_state_ttl)
+            async with asyncio.timeout(settings.request_state_ttl):
+                return await answer
         except TimeoutError:
-            limit = settings.limit("request_state_ttl")
-            raise McpError(f"The client did not answer in time ({limit}).", INTERNAL_ERROR) from None
+            raise unanswered(settings) from None
         finally:
             del self._questions[id]
 

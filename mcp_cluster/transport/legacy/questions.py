@@ -2,20 +2,28 @@
 
 import asyncio
 import secrets
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
 
 import orjson
 
+from mcp_cluster.declare.request import Caller
+from mcp_cluster.dispatch.dispatcher import overloaded
 from mcp_cluster.dispatch.seal import BrokenSeal
 from mcp_cluster.dispatch.site import Site
-from mcp_cluster.protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, McpError, Refusal
+from mcp_cluster.protocol.errors import INVALID_REQUEST, McpError, Refusal
 from mcp_cluster.protocol.frames import SSE
 from mcp_cluster.protocol.jsonrpc import Json
 from mcp_cluster.transport.exchange import EVENT_STREAM, Exchange
-from mcp_cluster.transport.legacy.store import SessionStore, StoreUnavailable
+from mcp_cluster.transport.legacy.allowance import Allowance
+from mcp_cluster.transport.legacy.store import SessionStore, StoreUnavailable, is_set_within
+from mcp_cluster.transport.legacy.translate import unanswered
 
 _ANSWER_LIFETIME = 120
+# One caller may hold this fraction of the places.
+_SHARE = 0.25
 
 
 class Questions:
@@ -24,35 +32,29 @@ class Questions:
     def __init__(self, site: Site, store: SessionStore) -> None:
         self._shared = site.shared
         self._store = store
+        self._allowance = Allowance(site.shared.settings, _ANSWER_LIFETIME)
         self._waiting: dict[str, asyncio.Event] = {}
+        self._waiting_by_caller: Counter[str] = Counter()
         self._answers: dict[str, Json] = {}
 
     async def ask(self, session: str, exchange: Exchange, method: str, params: Json) -> Json:
         if not exchange.accepts(EVENT_STREAM):
             raise Refusal(406, f"This request needs input, and so {EVENT_STREAM} in the Accept header.")
         settings = self._shared.settings
-        name = secrets.token_hex(12)
-        id = self._shared.sealer.seal(name, ["question", session], settings.request_state_ttl)
         deadline = monotonic() + settings.request_state_ttl
-        answered = self._waiting[name] = asyncio.Event()
-        self._shared.in_flight[0] += 1
-        try:
+        with self._place(exchange.caller) as (name, answered):
+            id = self._shared.sealer.seal(name, ["question", session], settings.request_state_ttl)
             request = {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
             await exchange.send_event(SSE.frame(orjson.dumps(request)))
             while (left := deadline - monotonic()) > 0:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(answered.wait(), min(left, settings.keep_alive, _ANSWER_LIFETIME / 2))
+                await is_set_within(answered, min(left, settings.keep_alive, _ANSWER_LIFETIME / 2))
                 answered.clear()
                 if answer := self._answers.get(name) or await self._stored(name):
                     return answer
                 await exchange.send_event(SSE.keep_alive)
-        finally:
-            self._shared.in_flight[0] -= 1
-            del self._waiting[name]
-            self._answers.pop(name, None)
-        raise McpError(f"The client did not answer in time ({settings.limit('request_state_ttl')}).", INTERNAL_ERROR)
+        raise unanswered(settings)
 
-    async def take_answer(self, session: str, message: Json) -> None:
+    async def take_answer(self, session: str, caller: Caller, message: Json) -> None:
         try:
             name = self._shared.sealer.open(message["id"], ["question", session])
         except BrokenSeal as cause:
@@ -62,8 +64,9 @@ class Questions:
             self.wake(name)
         else:
             sealed = self._shared.sealer.seal(message, ["answer", name], _ANSWER_LIFETIME)
+            self._allowance.charge(caller, len(sealed))
             await self._store.write({f"answer:{name}": {"message": sealed}}, _ANSWER_LIFETIME)
-            await self._store.tell(session, "answer", name)
+            await self._store.tell((session, "answer", name))
 
     def wake(self, name: str) -> None:
         if name in self._waiting:
@@ -72,6 +75,25 @@ class Questions:
     def note_gap(self) -> None:
         for answered in self._waiting.values():
             answered.set()
+
+    @contextmanager
+    def _place(self, caller: Caller) -> Iterator[tuple[str, asyncio.Event]]:
+        """People take minutes to answer, so questions have places of their own, apart from ordinary requests."""
+        settings, who = self._shared.settings, caller.subject or caller.address
+        places = settings.max_requests
+        if len(self._waiting) >= places or self._waiting_by_caller[who] >= places * _SHARE:
+            raise overloaded(settings, "max_requests")
+        name = secrets.token_hex(12)
+        self._waiting[name] = asyncio.Event()
+        self._waiting_by_caller[who] += 1
+        try:
+            yield name, self._waiting[name]
+        finally:
+            del self._waiting[name]
+            self._answers.pop(name, None)
+            self._waiting_by_caller[who] -= 1
+            if not self._waiting_by_caller[who]:
+                del self._waiting_by_caller[who]
 
     async def _stored(self, name: str) -> Json | None:
         with suppress(StoreUnavailable, KeyError, BrokenSeal):

@@ -1,147 +1,166 @@
-"""The GET streams that this worker holds, kept in step with their sessions' records."""
+"""The GET streams that this worker holds. One loop keeps them in step with their sessions' records."""
 
 import asyncio
 import secrets
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from time import monotonic
 
 from mcp_cluster.dispatch.listen import Listen
-from mcp_cluster.dispatch.streams import Listener, Reason, Sink
+from mcp_cluster.dispatch.streams import Listener, Sink
 from mcp_cluster.protocol.errors import Refusal
 from mcp_cluster.protocol.frames import SSE
-from mcp_cluster.transport.legacy.store import URI, Fields, SessionEnded, SessionStore, StoreUnavailable, uris_in
+from mcp_cluster.transport.legacy.store import (
+    URI,
+    Fields,
+    Record,
+    SessionStore,
+    StoreUnavailable,
+    is_set_within,
+    uris_in,
+)
 from mcp_cluster.transport.legacy.translate import SessionFrames
 
 _FRAMES = SessionFrames(SSE)
-_BATCH = 500
-# A stream's worker has noticed a gap well within this time.
-_REPLAY_WINDOW = 15.0
+_BATCH = 200
+_PAUSE = 0.25
 
 
 @dataclass(slots=True, eq=False)
 class _Held:
+    name: str
+    mark: str
+    epoch: str
+    """Under which the record was last known to hold these URIs."""
     listen: Listen
-    mark: str = field(default_factory=lambda: secrets.token_hex(8))
-    is_announced: bool = False
+    listener: Listener
     uris: set[str] = field(default_factory=set)
-    listener: Listener | None = None
-    ended: Reason | None = None
 
-    def add(self, uri: str, announce: bool) -> None:
-        self.uris.add(uri)
-        if self.listener:
+    def follow(self, uris: set[str], announce: bool) -> None:
+        for uri in uris - self.uris:
             self.listen.follow(self.listener, uri, announce=announce)
-
-    def remove(self, uri: str) -> None:
-        self.uris.discard(uri)
-        if self.listener:
+        for uri in self.uris - uris:
             self.listen.unfollow(self.listener, uri)
-
-    def end(self, reason: Reason) -> None:
-        self.ended = reason
-        if self.listener:
-            self.listener.end(reason)
+        self.uris = uris
 
 
 class SessionStreams:
     def __init__(self, store: SessionStore) -> None:
         self._store = store
         self._held: dict[str, _Held] = {}
-        self._recent: dict[tuple[str, str], tuple[float, str]] = {}
-        """Subscriptions made here lately, with when and under which epoch."""
-        self._after_gap = asyncio.Event()
+        self._due: OrderedDict[_Held, set[str]] = OrderedDict()
+        """Streams whose records must be read, with the tokens to echo then. An empty token is a change that nobody
+        waits for, so a publish may already have passed it."""
+        self._has_work = asyncio.Event()
 
     async def open(self, name: str, listen: Listen, sink: Callable[[], Sink]) -> None:
         streams = listen.site.shared.streams
-        streams.check_room(listen.request._caller)
-        if earlier := self._held.get(name):
-            earlier.end("replaced")
-        # Held before the record is read, so that no subscription falls between the two.
-        held = self._held[name] = _Held(listen)
-        try:
-            record = await self._store.read_intact(name)
-            await self._store.change(name, {"streamed": "1"}, "stream", held.mark)
-            if held.ended:
-                raise SessionEnded if held.ended == "session-ended" else Refusal(409, "A newer stream is open.")
-            held.listener = listener = listen.open(_FRAMES, sink())
-        except BaseException:
-            self._release(name, held)
-            raise
-        listener.on_lost = partial(self._release, name, held)
-        for uri in held.uris | uris_in(record):
-            held.add(uri, announce=True)
-        if "streamed" in record:
+        mark = secrets.token_hex(8)
+        is_first = True
+        deadline = monotonic() + listen.site.shared.settings.bus_grace
+        with self._store.in_flight():
+            while True:
+                streams.check_room(listen.request._caller)
+                # Clients give up after two refusals, so this waits for as long as an open stream would.
+                with suppress(StoreUnavailable):
+                    is_first &= (await self._store.read_intact(name)).get("stream") in (None, mark)
+                    await self._store.write({name: {"stream": mark}})
+                    record = await self._store.read_intact(name)
+                    await self._store.tell((name, "changed", ""))
+                    await self._store.confirm(record["epoch"])
+                    break
+                if monotonic() > deadline:
+                    raise StoreUnavailable
+                await asyncio.sleep(_PAUSE)
+        listener = listen.open(_FRAMES, sink())
+        if replaced := self._held.get(name):
+            replaced.listener.end("replaced")
+        held = self._held[name] = _Held(name, mark, record["epoch"], listen, listener)
+        listener.on_lost = partial(self._release, held)
+        held.follow(uris_in(record), announce=True)
+        if not is_first:
             streams.hub.resync([listener])
+        self._note(held)
 
-    def remember(self, name: str, uri: str) -> None:
-        now = monotonic()
-        while self._recent and next(iter(self._recent.values()))[0] < now - _REPLAY_WINDOW:
-            del self._recent[next(iter(self._recent))]
-        self._recent.pop((name, uri), None)
-        self._recent[name, uri] = now, self._store.epoch
+    def note_change(self, name: str, token: str = "") -> None:
+        if held := self._held.get(name):
+            self._note(held, token)
+            self._due.move_to_end(held, last=False)  # A request may be waiting.
 
-    def hear(self, name: str, event: str, detail: str) -> None:
-        if event == "unsubscribe":
-            self._recent.pop((name, detail), None)
-        if (held := self._held.get(name)) is None:
-            return
-        if event in ("subscribe", "restore"):
-            held.add(detail, announce=event == "restore")
-        elif event == "unsubscribe":
-            held.remove(detail)
-        elif event == "end":
-            held.end("session-ended")
-        elif event == "stream" and detail == held.mark:
-            held.is_announced = True
-        elif event == "stream" and held.is_announced:  # The bus's order decides which of two is the newer.
-            held.end("replaced")
+    def note_end(self, name: str) -> None:
+        if held := self._held.get(name):
+            held.listener.end("session-ended")
 
     def note_gap(self) -> None:
-        self._after_gap.set()
+        for held in self._held.values():
+            self._note(held)
 
     async def run(self) -> None:
+        renew_at = 0.0
         while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._after_gap.wait(), self._store.ttl / 4)
-            self._after_gap.clear()
-            try:
-                everything = list(self._held.items())
-                for start in range(0, len(everything), _BATCH):
-                    await self._reconcile(dict(everything[start : start + _BATCH]))
-                await self._replay()
-            except StoreUnavailable:
-                self._after_gap.set()
-            await asyncio.sleep(0.1)
-
-    async def _reconcile(self, some: dict[str, _Held]) -> None:
-        """Take what was missed from intact records, restore the others, and renew the lifetimes of all."""
-        before = [set(held.uris) for held in some.values()]
-        records = await self._store.read(list(some))
-        writes: dict[str, Fields] = {}
-        for (name, held), known, record in zip(some.items(), before, records, strict=True):
-            if "ended" in record:
-                held.end("session-ended")
+            if monotonic() >= renew_at:
+                renew_at = monotonic() + self._store.ttl / 4
+                self.note_gap()
+            if not self._due:
+                self._has_work.clear()
+                await is_set_within(self._has_work, renew_at - monotonic())
                 continue
-            for uri in uris_in(record) - known:
-                held.add(uri, announce=True)
-            if record.get("epoch") == self._store.epoch:
-                for uri in known - uris_in(record):
-                    held.remove(uri)
-                writes[name] = {}
-            elif held.listener:  # One that is still opening knows too little to vouch for the record.
-                writes[name] = {"epoch": self._store.epoch, "streamed": "1"} | {URI + u: "" for u in held.uris}
+            some = {held: self._due.pop(held) for held in list(islice(self._due, _BATCH))}
+            try:
+                await self._catch_up(some)
+            except StoreUnavailable:
+                for held in some:
+                    if self._held.get(held.name) is held:
+                        self._note(held)
+                await asyncio.sleep(_PAUSE)
+
+    async def _catch_up(self, some: dict[_Held, set[str]]) -> None:
+        epoch = self._store.epoch
+        records = await self._store.read([held.name for held in some])
+        await self._store.confirm(epoch)
+        writes: dict[str, Fields] = {}
+        echoes = []
+        for (held, tokens), record in zip(some.items(), records, strict=True):
+            if "ended" in record:
+                held.listener.end("session-ended")
+            elif held.listener.ended:
+                if record.get("stream") == held.mark:
+                    writes[held.name] = {"closed": held.mark}
+            elif held.epoch == epoch == record.get("epoch") and record.get("stream") != held.mark:
+                held.listener.end("replaced")
+            else:
+                announce = "" in tokens or "" in self._due.get(held, ())
+                if fields := self._adopt(held, record, epoch, announce):
+                    writes[held.name] = fields
+                    echoes += [(held.name, "echo", token) for token in tokens if token]
         await self._store.write(writes)
+        for held in some:
+            held.epoch = epoch
+        if echoes:
+            await self._store.tell(*echoes)
 
-    async def _replay(self) -> None:
-        """Redis may have lost a subscription before the stream's worker heard of it."""
-        for (name, uri), (_, epoch) in list(self._recent.items()):
-            if epoch != self._store.epoch:
-                await self._store.change(name, {URI + uri: ""}, "restore", uri)
-                self._recent.pop((name, uri), None)
+    def _adopt(self, held: _Held, record: Record, epoch: str, announce: bool) -> Fields:
+        """Follow an intact record, or restore a lost one. Gives what to write, or nothing if the stream has ended."""
+        try:
+            renewal = self._store.renewal(record, held.listen.request._caller)
+        except Refusal:
+            held.listener.end("session-ended")
+            return {}
+        if held.epoch == epoch == record.get("epoch"):
+            held.follow(uris_in(record), announce)
+            return renewal
+        held.follow(held.uris | uris_in(record), announce=True)
+        return {**renewal, "epoch": epoch, "stream": held.mark} | {URI + uri: "" for uri in held.uris}
 
-    def _release(self, name: str, held: _Held) -> None:
-        if self._held.get(name) is held:
-            del self._held[name]
+    def _note(self, held: _Held, token: str = "") -> None:
+        self._due.setdefault(held, set()).add(token)
+        self._has_work.set()
+
+    def _release(self, held: _Held) -> None:
+        if self._held.get(held.name) is held:
+            del self._held[held.name]
+            self._note(held)

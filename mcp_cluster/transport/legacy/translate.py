@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from math import inf
 from typing import Any
 
 import orjson
@@ -17,6 +18,7 @@ from mcp_cluster.protocol import jsonrpc, meta
 from mcp_cluster.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, McpError, quoted
 from mcp_cluster.protocol.frames import Framing, ListenFrames
 from mcp_cluster.protocol.jsonrpc import Json, RequestId
+from mcp_cluster.settings import Settings
 
 VERSIONS = ("2025-11-25", "2025-06-18")
 
@@ -43,6 +45,10 @@ def negotiate(params: Json) -> tuple[str, Json]:
         if type(declared.get(name)) is dict
     }
     return asked if asked in VERSIONS else VERSIONS[0], capabilities
+
+
+def unanswered(settings: Settings) -> McpError:
+    return McpError(f"The client did not answer in time ({settings.limit('request_state_ttl')}).", INTERNAL_ERROR)
 
 
 class SessionFrames(ListenFrames):
@@ -72,18 +78,21 @@ class Session(ABC):
         self.log_level = "info"
 
     @abstractmethod
-    async def subscribe(self, uri: str) -> None: ...
+    async def subscribe(self, uri: str, caller: Caller) -> None: ...
 
     @abstractmethod
-    async def unsubscribe(self, uri: str) -> None: ...
+    async def unsubscribe(self, uri: str, caller: Caller) -> None: ...
 
     async def set_log_level(self, level: str) -> None:
         self.log_level = level
 
-    def check_room(self, subscriptions: int) -> None:
+    def check_room(self, uris: set[str]) -> None:
+        """A session may hold what one listen could ask for."""
         settings = self._dispatcher.site.shared.settings
-        if subscriptions > settings.max_uris_per_listen:
+        if len(uris) > settings.max_uris_per_listen:
             raise McpError(f"The session has too many subscriptions ({settings.limit('max_uris_per_listen')}).")
+        if len("".join(uris).encode()) > settings.max_body_bytes:
+            raise McpError(f"The session's URIs are too long together ({settings.limit('max_body_bytes')}).")
 
     async def introduce(self, caller: Caller) -> Json:
         found = await self._dispatch(0, "server/discover", {}, caller)
@@ -112,11 +121,11 @@ class Session(ABC):
             uri = required(params, "uri", str)
             if not (await self.listen(caller, uri)).honoured["resourceSubscriptions"]:
                 raise UnknownResource(uri)
-            await self.subscribe(uri)
+            await self.subscribe(uri, caller)
         elif method == "resources/unsubscribe" and subscribes:
             uri = required(params, "uri", str)
             self._dispatcher.site.check_uri_length(uri)
-            await self.unsubscribe(uri)
+            await self.unsubscribe(uri, caller)
         elif method == "logging/setLevel":
             if params.get("level") not in meta.LOG_LEVELS:
                 raise McpError(f'"level" must be one of {", ".join(meta.LOG_LEVELS)}.')
@@ -124,6 +133,7 @@ class Session(ABC):
         elif method in (LISTEN, "server/discover"):
             raise McpError(f"Revision {self.version} has no method {quoted(method)}.", METHOD_NOT_FOUND)
         elif method != "ping":
+            notify = _with_rising_progress(notify)
             result = await self._dispatch(id, method, params, caller, notify)
             for _ in range(_MOST_ROUNDS):
                 if result["resultType"] == "complete":
@@ -151,6 +161,21 @@ def _plain(encoded: object) -> Any:
     return orjson.loads(orjson.dumps(encoded))
 
 
+def _with_rising_progress(notify: Notify) -> Notify:
+    """A handler starts again after each answer, but to this client it is all one request."""
+    highest = -inf
+
+    async def send(method: str, params: Json) -> None:
+        nonlocal highest
+        if method == "notifications/progress":
+            if (progress := _plain(params["progress"])) <= highest:
+                return
+            highest = progress
+        await notify(method, params)
+
+    return send
+
+
 async def _answers(result: Json, ask: Ask) -> Json:
     answers = {}
     for key, request in _plain(result.get("inputRequests", {})).items():
@@ -168,17 +193,23 @@ async def _answers(result: Json, ask: Ask) -> Json:
 
 
 def _downgrade(method: str, result: Json) -> Json:
-    for key in ("resultType", "ttlMs", "cacheScope"):
-        result.pop(key, None)
-    del result["_meta"][meta.SERVER_INFO]
-    if not result["_meta"]:
-        del result["_meta"]
+    own_meta = {key: value for key, value in result["_meta"].items() if key != meta.SERVER_INFO}
+    result = {key: value for key, value in result.items() if key not in ("resultType", "ttlMs", "cacheScope", "_meta")}
+    if own_meta:
+        result["_meta"] = own_meta
     # These revisions allow only objects as structured output. The text block still carries any other value.
     if method == "tools/list":
-        result["tools"] = _plain(result["tools"])
-        for tool in result["tools"]:
-            if tool.get("outputSchema", {}).get("type") != "object":
-                tool.pop("outputSchema", None)
+        result["tools"] = [_downgrade_tool(tool) for tool in _plain(result["tools"])]
     elif "structuredContent" in result and not orjson.dumps(result["structuredContent"]).startswith(b"{"):
         del result["structuredContent"]
     return result
+
+
+def _downgrade_tool(tool: Json) -> Json:
+    if tool.get("outputSchema", {}).get("type") != "object":
+        tool.pop("outputSchema", None)
+    for schema in (tool["inputSchema"], tool.get("outputSchema", {})):
+        for name, part in schema.get("properties", {}).items():
+            if type(part) is bool:  # Their clients would refuse the whole list.
+                schema["properties"][name] = {} if part else {"not": {}}
+    return tool

@@ -9,12 +9,22 @@ from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.call import Call
 from mcp_cluster.dispatch.failure import Throttle, is_interruption
-from mcp_cluster.dispatch.pools import finish
+from mcp_cluster.dispatch.pools import SHARES, Shares, finish
 from mcp_cluster.protocol.errors import NotFound
 
 log = logging.getLogger("mcp_cluster")
 
 _failures = Throttle()
+
+ACCESS_THREADS = 1024
+"""For verifiers and listeners' hooks. Neither one caller's slow hooks nor one class's can use them up."""
+_THREADS_A_CLASS = 512
+_THREADS_A_CALLER = 64
+
+
+def shares_of(entry: Entry, request: McpRequest) -> Shares:
+    caller = request._caller
+    return (caller.subject or caller, _THREADS_A_CALLER), (entry.cls, _THREADS_A_CLASS)
 
 
 async def decide(call: Call, entry: Entry, request: McpRequest, hooks: Sequence[Plan] = ()) -> bool | None:
@@ -52,7 +62,13 @@ async def decide_each(call: Call, questions: Sequence[tuple[Entry, McpRequest]])
         finally:
             call.may_block = False
 
-    guarded = [entry for entry, _ in questions if entry.hooks]
-    if guarded and all(entry.hooks_block for entry in guarded):
-        return await call.in_thread(decide_in_thread)  # type: ignore[no-any-return]
-    return await decide_in_turn()
+    guarded = [question for question in questions if question[0].hooks]
+    if not guarded:
+        return [True] * len(questions)
+    SHARES.set(shares_of(*guarded[0]))
+    try:
+        if all(entry.hooks_block for entry, _ in guarded):
+            return await call.in_thread(decide_in_thread)  # type: ignore[no-any-return]
+        return await decide_in_turn()
+    finally:
+        SHARES.set(())

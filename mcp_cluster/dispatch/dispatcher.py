@@ -89,9 +89,9 @@ class Dispatcher:
             raise McpError(f"Unknown method {quoted(request.method)}.", METHOD_NOT_FOUND)
         started = perf_counter()
         outcome = "ok"
-        call = Call(shared.runtime, request)
         # A crowd of listeners that reconnects must not lock out ordinary requests, nor they it.
         kind = request.method == LISTEN
+        call = Call(shared.streams.gatekeeper.runtime if kind else shared.runtime, request)
         in_flight = shared.in_flight
         in_flight[kind] += 1
         try:
@@ -124,7 +124,7 @@ class Dispatcher:
         """None when the request itself has been cancelled, or the process interrupted."""
         if isinstance(error, McpError):
             try:
-                return self._too_large(jsonrpc.encode_error(request.id, error)) or error
+                return self._too_large(len(jsonrpc.encode_error(request.id, error))) or error
             except (TypeError, ValueError) as fault:  # A handler's own error may hold what JSON cannot.
                 error = fault
         if is_interruption(error):
@@ -136,16 +136,29 @@ class Dispatcher:
         return answer
 
     def encode(self, id: RequestId, result: Json) -> bytes:
+        # The encoder reserves several times a string's length, and ends the process if it cannot have that.
+        if refusal := self._too_large(_text_length(result)):
+            raise refusal
         try:
             body = jsonrpc.encode_result(id, result)
         except TypeError as error:
             raise sanitised(f"{self.site.catalog.name}: encoding a result", error) from None
-        if refusal := self._too_large(body):
+        if refusal := self._too_large(len(body)):
             raise refusal
         return body
 
-    def _too_large(self, body: bytes) -> McpError | None:
+    def _too_large(self, size: int) -> McpError | None:
         settings = self.site.shared.settings
-        if len(body) <= settings.max_response_bytes:
+        if size <= settings.max_response_bytes:
             return None
         return McpError(f"The response is too large ({settings.limit('max_response_bytes')}).", INTERNAL_ERROR)
+
+
+def _text_length(result: Json) -> int:
+    length = 0
+    for part in result.get("contents") or result.get("content") or result.get("messages") or ():
+        if "text" not in part:
+            block = part.get("content", part)
+            part = block.get("resource", block)
+        length += len(part.get("text", ""))
+    return length

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
-from mcp_cluster.dispatch.access import decide, report_failure
+from mcp_cluster.dispatch.access import ACCESS_THREADS, decide, report_failure, shares_of
 from mcp_cluster.dispatch.call import Call, Runtime
-from mcp_cluster.dispatch.pools import SHARES, Shares, ThreadPool, finish
+from mcp_cluster.dispatch.pools import SHARES, ThreadPool, finish
 from mcp_cluster.dispatch.watchdog import Watch, Watchdog
 from mcp_cluster.events.hub import Hub
 
@@ -17,11 +17,6 @@ if TYPE_CHECKING:
     from mcp_cluster.dispatch.streams import Listener
 
 _RETRY_INTERVAL = 2.0
-# Apart from the handlers' threads, and more of them, so that slow hooks do not use them up.
-_THREADS = 1024
-# Nor can the slow hooks of one resource, or of one caller, use up these.
-_THREADS_A_RESOURCE = 512
-_THREADS_A_CALLER = 64
 
 
 class Gatekeeper:
@@ -30,9 +25,10 @@ class Gatekeeper:
     def __init__(self, hub: Hub, runtime: Runtime, watchdog: Watchdog, timeout: float) -> None:
         self.hub = hub
         self.runtime = copy(runtime)
+        """With threads apart from the handlers', so that neither can hold up the other."""
         self.watchdog = watchdog
         self.timeout = timeout
-        self.threads = self.runtime.threads = ThreadPool(_THREADS)
+        self.threads = self.runtime.threads = ThreadPool(ACCESS_THREADS)
         self.now = time.monotonic()
         """As of the last sweep, which is exact enough, and free."""
         self.deciding: dict[AccessGate, float] = {}
@@ -76,13 +72,10 @@ class AccessGate:
             return
         keeper.deciding[self] = keeper.now
         if self._entry.hooks_block:
-            keeper.threads.submit(self._context.copy(), self._decide_in_thread, self._act, self._shares())
+            shares = shares_of(self._entry, self._request)
+            keeper.threads.submit(self._context.copy(), self._decide_in_thread, self._act, shares)
         else:
             keeper.runtime.tasks.submit(self._context.copy(), self._decide_on_loop)
-
-    def _shares(self) -> Shares:
-        caller = self._request._caller.subject or self.listener
-        return (caller, _THREADS_A_CALLER), (self._entry.cls, _THREADS_A_RESOURCE)
 
     def _decide_in_thread(self) -> bool | None:
         if not self.is_wanted:
@@ -95,7 +88,7 @@ class AccessGate:
         keeper = self._keeper
         call = Call(keeper.runtime, self._request)
         verdict = None
-        SHARES.set(self._shares())
+        SHARES.set(shares_of(self._entry, self._request))
         try:
             with Watch(keeper.watchdog, keeper.timeout):
                 try:

@@ -131,6 +131,10 @@ def test_response_size(url):
     check_sizes(lambda size: call(url, "resources/read", {"uri": f"size://{size - rest}"}), "max_response_bytes", 200)
 
 
+def test_a_huge_text_is_refused_before_encoding_it_exhausts_memory(url):
+    assert_refused(call(url, "resources/read", {"uri": f"size://{100 * 2**20}"}), 200, "max_response_bytes")
+
+
 def listen_when_there_is_room(url, headers):
     """The worker may not yet have seen an earlier stream close."""
 

@@ -8,7 +8,7 @@ import redis
 
 from tests.security.workers import KINDS, connect, pair, raw_request, read_reply, someone
 from tests.support.waiting import wait_until
-from tests.support.wire import Stream, bearer
+from tests.support.wire import Stream, bearer, call
 
 STYLES = ["def", "async", "served"]
 styles = pytest.mark.parametrize("style", STYLES)
@@ -113,6 +113,19 @@ def test_one_callers_hanging_hooks_delay_nobody_else(vault, listen, style, count
     assert stuck.next_uri() == "open://end"
     vault.flag(f"hook.{slow}", "")
     assert {stuck.next_uri() for _ in uris} == set(uris)
+
+
+def test_one_callers_hanging_listens_keep_nobody_else_from_listening_or_reading(vault, listen):
+    slow, url = someone(), f"{vault.origins['serve']}/mcp"
+    vault.flag(f"hook.{slow}", "hang")
+    wanted = {"notifications": {"resourceSubscriptions": ["def://1"]}}
+    with ExitStack() as stack:
+        for _ in range(120):
+            stack.enter_context(connect(url)).sendall(raw_request("subscriptions/listen", wanted, bearer(slow)))
+        wait_until(lambda: vault.count(f"hook.{slow}.hung") >= 64)
+        assert listen(vault, "serve", someone(), "def://1").honoured == wanted["notifications"]
+        assert call(url, "resources/read", {"uri": "def://1"}, bearer(someone())).result
+    vault.flag(f"hook.{slow}", "")
 
 
 def test_hooks_see_no_context_variable_or_service_of_another_caller(vault, kind, listen):

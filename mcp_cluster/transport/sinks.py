@@ -23,6 +23,8 @@ SSE_HEADERS = (
 )
 
 _UNSENT_BYTES = 128 * 1024
+# What the system, uvloop and asyncio's TLS raise once the connection has closed.
+_CLOSED_TRANSPORT = (OSError, ValueError, AttributeError)
 
 
 def bound_writes(connection: socket.socket, write_timeout: float) -> None:
@@ -143,15 +145,16 @@ class AsgiSink:
     async def hold(self, receive: Receive) -> None:
         try:
             self._transport = _transport_behind(receive)
-            if self._transport and (connection := self._transport.get_extra_info("socket")):
-                with suppress(OSError):  # a Unix socket, or a closed one
-                    bound_writes(connection, self._listener.write_timeout)
+            if self._transport:
+                with suppress(*_CLOSED_TRANSPORT):  # A Unix socket has no such options either.
+                    bound_writes(self._transport.get_extra_info("socket"), self._listener.write_timeout)
             with self._waiting:
                 while (await receive())["type"] != "http.disconnect":
                     pass
             # The write deadline goes on until the last bytes have left.
-            while self._last and self._transport and self._transport.get_write_buffer_size():
-                await anyio.sleep(0.02)
+            with suppress(*_CLOSED_TRANSPORT):
+                while self._last and self._transport and self._transport.get_write_buffer_size():
+                    await anyio.sleep(0.02)
         finally:
             self._transport = None
             self._listener.lost()
@@ -171,7 +174,8 @@ class AsgiSink:
         self._data = b""
         transport, self._transport = self._transport, None
         if transport:
-            transport.abort()  # uvicorn then ends both `send` and `receive`.
+            with suppress(*_CLOSED_TRANSPORT):
+                transport.abort()  # uvicorn then ends both `send` and `receive`.
             return
         self._waiting.cancel()
         if self._sender:

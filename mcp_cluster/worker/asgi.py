@@ -5,13 +5,14 @@ import logging
 import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import Context
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcp_cluster.catalog.model import Catalog
 from mcp_cluster.dispatch.failure import sanitised
@@ -29,6 +30,9 @@ from mcp_cluster.worker.worker import Worker
 
 log = logging.getLogger("mcp_cluster")
 
+PassOn = Callable[[], object]
+"""Calls the handler that a signal had before."""
+
 
 @dataclass(frozen=True, slots=True)
 class WebServer:
@@ -44,6 +48,8 @@ class AsgiApp:
         self._publisher = publisher
         self._routes: Routes | None = None
         self._life: asyncio.Task[None] | None = None
+        self._in_lifespan = False
+        self._held_signal: PassOn | None = None
         self.worker: Worker | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,6 +62,7 @@ class AsgiApp:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        self._in_lifespan = True
         await self._start()
         life, stopping = self._life, self._stopping
         try:
@@ -81,15 +88,12 @@ class AsgiApp:
             await send({"type": "lifespan.shutdown.complete"})
 
     async def _start_for_request(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app: ASGIApp
         try:
-            routes = await self._start()
+            app = _unavailable("This worker has shut down.") if self._held_signal else await self._start()
         except Exception as error:
-            refusal = Refusal(503, f"The MCP server could not start. {sanitised('Starting the worker', error).message}")
-            await Response(jsonrpc.encode_error(None, refusal), 503, media_type="application/json")(
-                scope, receive, send
-            )
-        else:
-            await routes(scope, receive, send)
+            app = _unavailable(f"The MCP server could not start. {sanitised('Starting the worker', error).message}")
+        await app(scope, receive, send)
 
     async def _start(self) -> Routes:
         if self._life is None or self._life.done():
@@ -103,7 +107,7 @@ class AsgiApp:
         try:
             worker, routes = self._wire()
             async with worker.running():
-                with _also_on_exit_signals(worker.drain):
+                with _before_exit_signals(partial(self._on_exit_signal, worker)):
                     self.worker, self._routes = worker, routes
                     self._started.set_result(routes)
                     await self._stopping.wait()
@@ -114,6 +118,17 @@ class AsgiApp:
         finally:
             self.worker = self._routes = None
             self._started.cancel()
+            if self._held_signal:
+                self._held_signal()
+
+    def _on_exit_signal(self, worker: Worker, pass_on: PassOn) -> None:
+        if self._in_lifespan:
+            worker.drain()
+            pass_on()
+        else:
+            # Nothing else would wait for the services' clean-up, so the host hears the signal after it.
+            self._held_signal = pass_on
+            self._stopping.set()
 
     def _wire(self) -> tuple[Worker, Routes]:
         settings = self._settings
@@ -144,16 +159,25 @@ class AsgiApp:
         return worker, Routes(endpoints, worker.shared, lambda: worker.is_ready)
 
 
+def _unavailable(message: str) -> Response:
+    return Response(jsonrpc.encode_error(None, Refusal(503, message)), 503, {"retry-after": "1"}, "application/json")
+
+
 @contextmanager
-def _also_on_exit_signals(callback: Callable[[], object]) -> Iterator[None]:
+def _before_exit_signals(callback: Callable[[PassOn], None]) -> Iterator[None]:
     """uvicorn waits for open streams before it ends the lifespan, so the drain has to begin at the signal."""
     loop = asyncio.get_running_loop()
     earlier: dict[int, Callable[[int, FrameType | None], object]] = {}
+    heard: list[int] = []
 
     def chain(number: int, frame: FrameType | None) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(callback)
-        earlier[number](number, frame)
+        pass_on = partial(earlier[number], number, frame)
+        # A second signal is not kept waiting for a loop that may be blocked.
+        if heard or loop.is_closed():
+            pass_on()
+        else:
+            heard.append(number)
+            loop.call_soon_threadsafe(callback, pass_on)
 
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -16,8 +16,10 @@ SENTINEL_ACL_RULES = "+sentinel|get-master-addr-by-name"
 _PERMISSION = f"denies this user a command, key or channel. Grant it `{ACL_RULES}`"
 _PASSWORD = "refused the user name or password. Check MCP_REDIS_URL"
 _FULL = "is full: it has reached its maxmemory"
+_COMMAND = "lacks a command. Use Redis 7 or later, or Valkey. For a sentinel, start the URL with redis+sentinel://"
 _CLUSTER = "is a cluster. Start MCP_REDIS_URL with redis+cluster://"
 _ON_A_SENTINEL = {
+    _COMMAND: "is not a sentinel. List the sentinels in MCP_REDIS_URL, or start it with redis://",
     _PERMISSION: f"denies this user a command. Grant it `{SENTINEL_ACL_RULES}`",
     _PASSWORD: "refused the user name or password. Check sentinel_username and sentinel_password in MCP_REDIS_URL",
 }
@@ -30,7 +32,7 @@ _REFUSALS: list[tuple[type[Exception] | tuple[()], tuple[str, ...], str]] = [
     (ssl.SSLCertVerificationError, ("CERTIFICATE_VERIFY_FAILED",), "has a certificate that is not trusted"),
     ((), ("CERTIFICATE_REQUIRED",), "wants a client certificate. Add ssl_certfile and ssl_keyfile to MCP_REDIS_URL"),
     ((), ("not allowed in cluster mode",), _CLUSTER),
-    ((), ("unknown command", "Unknown Redis command"), "lacks a command. Use Redis 7 or later, or Valkey"),
+    ((), ("unknown command", "Unknown Redis command"), _COMMAND),
     ((), ("DB index", "Invalid Database"), "has no such database"),
     ((), ("cluster support disabled",), "is not a cluster. Start MCP_REDIS_URL with redis://"),
 ]
@@ -51,4 +53,11 @@ def explain(error: Exception, address: Address, url: RedisUrl) -> PublishError:
     for kind, phrases, cause in _REFUSALS:
         if isinstance(error, kind) or any(phrase in str(error) for phrase in phrases):
             return BusRefusedError(f"{where} {_ON_A_SENTINEL.get(cause, cause) if on_sentinel else cause}. ({detail})")
-    return BusUnavailableError(f"{where} is unavailable. ({type(error).__name__}: {detail})")
+    return BusUnavailableError(f"{where} is unavailable. ({type(error).__name__}: {detail}){_tls_hint(detail, url)}")
+
+
+def _tls_hint(detail: str, url: RedisUrl) -> str:
+    """A server that dislikes the handshake often hangs up before its reason has been read."""
+    if "ssl_certfile" in url.options or not any(phrase in detail for phrase in ("closed by", "reset by", "EOF")):
+        return ""
+    return f" If it always hangs up, it may want {'a client certificate' if url.tls else 'TLS (rediss://)'}."

@@ -25,6 +25,7 @@ from mcp_cluster.events.errors import BusUnavailableError
 from mcp_cluster.events.redis.failures import explain
 from mcp_cluster.events.redis.layout import HEARTBEAT, Layout
 from mcp_cluster.events.redis.link import Link
+from mcp_cluster.events.redis.locate import LOCATE_TIMEOUT
 from mcp_cluster.events.redis.url import Address, RedisUrl, show
 
 log = logging.getLogger("mcp_cluster.bus")
@@ -32,7 +33,6 @@ log = logging.getLogger("mcp_cluster.bus")
 _HEARTBEAT_INTERVAL = 1.0
 _LONGEST_PAUSE = 0.5
 _SETTLING_TIME = 3.0
-_LOCATE_TIMEOUT = 3.0
 
 
 class _Position:
@@ -95,10 +95,10 @@ class Feed:
         # Not the loop's executor: the application may have filled it, and the process waits for it at exit.
         threading.Thread(target=ask, name="mcp-locate", daemon=True).start()
         try:
-            async with asyncio.timeout(_LOCATE_TIMEOUT):
+            async with asyncio.timeout(LOCATE_TIMEOUT):
                 return await asyncio.wrap_future(found)
         except TimeoutError:
-            raise BusUnavailableError(f"Redis did not name its master within {_LOCATE_TIMEOUT:g} s.") from None
+            raise BusUnavailableError(f"Redis did not name its master within {LOCATE_TIMEOUT:g} s.") from None
 
     async def _join(self, link: Link, address: Address) -> None:
         await link.connect(self._url, address)

@@ -4,6 +4,7 @@ A deposed master goes on accepting writes for a while, and cannot be asked wheth
 publisher asks again after it has written.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from mcp_cluster.events.redis.failures import explain
 from mcp_cluster.events.redis.nodes import NODE_ERRORS, Command, Nodes
 from mcp_cluster.events.redis.url import Address, RedisUrl, show
 
+LOCATE_TIMEOUT = 3.0
 _WITNESS_TIMEOUT = 0.75
 
 
@@ -77,7 +79,8 @@ class _SlotOwner(_Witnesses):
     def __call__(self) -> Address:
         failure: PublishError = BusUnavailableError(f"No node of the cluster serves slot {self._slot}.")
         asked: set[Address] = set()
-        while witness := next((node for node in self._order if node not in asked), None):
+        deadline = time.monotonic() + LOCATE_TIMEOUT  # A large cluster may have many silent nodes.
+        while time.monotonic() < deadline and (witness := next((n for n in self._order if n not in asked), None)):
             asked.add(witness)
             try:
                 [ranges] = self._ask(witness, ("CLUSTER", "SLOTS"))

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import redis.asyncio
 import redis.connection
 
 from mcp_cluster.settings import ConfigurationError
@@ -22,7 +23,8 @@ Address = tuple[str, int]
 """A host and port, or the path of a Unix socket and 0."""
 
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel", "redis+cluster", "rediss+cluster")
-_TLS_OPTIONS = {name for name in inspect.signature(redis.SSLConnection).parameters if name.startswith("ssl_")}
+# A worker's link is async, and that class takes fewer options than the blocking one.
+_TLS_OPTIONS = {name for name in inspect.signature(redis.asyncio.SSLConnection).parameters if name.startswith("ssl_")}
 _OPTIONS = {"db", "username", "password", "client_name", "sentinel_username", "sentinel_password"}
 
 

@@ -54,3 +54,24 @@ async def test_a_resync_announces_every_topic_and_removal_empties_the_index():
     assert await eventually(lambda: writes) == [b"a;b;"]
     hub.remove(mailbox)
     assert hub.index == {}
+
+
+async def test_a_busy_topic_cannot_hold_back_a_resync():
+    hub = Hub(Metrics())
+    for _ in range(1000):
+        subscribed(hub, "busy")
+    quiet, writes = subscribed(hub, "quiet")
+    hub.resync([quiet])
+    for _ in range(20):
+        hub.announce("busy", 0.0)
+        await asyncio.sleep(0)
+    assert writes == [b"quiet;"]
+
+
+async def test_a_run_of_resyncs_reaches_every_mailbox():
+    hub = Hub(Metrics())
+    audience = dict(subscribed(hub, "a") for _ in range(1000))
+    for _ in range(20):
+        hub.resync(audience)
+        await asyncio.sleep(0)
+    assert all(audience.values())

@@ -1,0 +1,288 @@
+"""The promise, over seeded interleavings of listen, publish, gap and close.
+
+The worker is the real one, from the link's parser to a listener's bytes. Redis, the network and the clock are models,
+so each seed always takes the same course.
+"""
+
+import asyncio
+import selectors
+from collections import deque
+from random import Random
+
+import hiredis
+import orjson
+import pytest
+
+from mcp_cluster import McpResponse, Resource, Server, compile_server
+from mcp_cluster.dispatch.receiver import ServerReceiver
+from mcp_cluster.events.publisher import Publisher
+from mcp_cluster.events.redis import feed
+from mcp_cluster.events.redis.bus import RedisBus
+from mcp_cluster.events.redis.layout import Layout
+from mcp_cluster.events.redis.link import Link
+from mcp_cluster.protocol.client import encode_request, listen_params
+from mcp_cluster.settings import load_settings
+from mcp_cluster.transport.lines import LineConnection
+from mcp_cluster.worker.worker import Worker
+
+SEEDS = range(150)
+STEPS = 60
+CHANNEL = f"{Layout('model', 0).prefix}server:model".encode()
+URIS = [f"{scheme}://{n}" for scheme in ("open", "guarded") for n in range(4)]
+# The limits for noticing a gap, and for the resync after it.
+TIME_TO_HEAR = 5 + 2
+
+
+class OpenResource(Resource):
+    uri_template = "open://{id}"
+
+    async def handle(self, id: str):
+        return McpResponse.text(id)
+
+
+class GuardedResource(OpenResource):
+    uri_template = "guarded://{id}"
+
+    async def authorize(self):
+        await asyncio.sleep(0.01)
+        return True
+
+
+class ModelServer(Server):
+    name = "Model"
+    resources = (OpenResource, GuardedResource)
+    resource_subscriptions = True
+
+
+class InstantLoop(asyncio.SelectorEventLoop):
+    """Moves its clock on instead of waiting."""
+
+    def __init__(loop):
+        class Selector(selectors.SelectSelector):
+            def select(self, timeout=None):
+                loop.now += timeout
+                return []
+
+        loop.now = 0.0
+        super().__init__(Selector())
+
+    def time(self):
+        return self.now
+
+
+def resp(value, mark=b"*"):
+    if isinstance(value, list):
+        return b"%b%d\r\n%b" % (mark, len(value), b"".join(map(resp, value)))
+    return b":%d\r\n" % value if isinstance(value, int) else b"$%d\r\n%b\r\n" % (len(value), value)
+
+
+class Wire:
+    """Carries bytes to a link in order, late, and cut at any point."""
+
+    def __init__(self, redis, link):
+        self.redis, self.link = redis, link
+        self.is_silent = self.is_subscribed = False
+        self._in_flight = deque()
+
+    def write(self, command):
+        reader = hiredis.Reader()
+        reader.feed(command)
+        if not self.is_silent:
+            self.redis.answer(self, *reader.gets())
+
+    def send(self, data):
+        cut = self.redis.random.randrange(len(data))
+        for part in (data[:cut], data[cut:]):
+            self._in_flight.append(part)
+            asyncio.get_running_loop().call_later(self.redis.random.uniform(0, 0.05), self._deliver)
+
+    def _deliver(self):
+        part = self._in_flight.popleft()
+        if not self.is_silent:
+            self.link.data_received(part)
+
+    def abort(self):
+        self.is_silent = True
+
+
+class Redis:
+    def __init__(self, random):
+        self.random = random
+        self.is_up = True
+        self.epoch = None
+        self.sequence = 0
+        self.wire = None
+
+    def answer(self, wire, command, *arguments):
+        if command == b"SSUBSCRIBE":
+            wire.is_subscribed |= arguments[0] == CHANNEL
+            wire.send(resp([b"ssubscribe", arguments[0], 1], b">"))
+        elif command == b"EVAL":
+            self.epoch = self.epoch or arguments[4]
+            wire.send(resp([self.epoch, 0, self.sequence]))
+        else:
+            wire.send(resp(1))
+
+    def publish(self, uris, *, format=1, is_lost=False):
+        """Whether the publish would return."""
+        if not (self.is_up and self.epoch):
+            return False
+        self.sequence += 1
+        if not is_lost:
+            self.broadcast(orjson.dumps([format, self.epoch.decode(), self.sequence, [0.5, uris]]))
+        return True
+
+    def broadcast(self, message):
+        if self.wire and self.wire.is_subscribed:
+            self.wire.send(resp([b"smessage", CHANNEL, message], b">"))
+
+    def cut(self, *, silently=False):
+        if self.wire:
+            self.wire.abort()
+            if not silently:
+                self.wire.link.connection_lost(None)
+
+
+class Client:
+    def __init__(self, dispatcher, uris):
+        self.uris = set(uris)
+        self.owed = set()
+        self.is_open = False
+        self.strays = []
+        self.connection = LineConnection(dispatcher, None, self._read)
+        self.connection.feed(encode_request(1, "subscriptions/listen", listen_params(uris, False)))
+
+    def _read(self, data):
+        for message in map(orjson.loads, data.splitlines()):
+            method = message.get("method", "")
+            if not method.endswith("/updated"):
+                self.is_open = method.endswith("/acknowledged")
+            elif self.is_open and message["params"]["uri"] in self.uris:
+                self.owed.discard(message["params"]["uri"])
+            else:
+                self.strays.append(message)
+
+    def close(self):
+        self.is_open = False
+        self.connection.feed(b'{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":1}}')
+
+
+class World:
+    def __init__(self, random, redis, dispatcher):
+        self.random, self.redis, self.dispatcher = random, redis, dispatcher
+        self.clients = []
+        self.promises = 0
+
+    def listen(self):
+        self.clients.append(Client(self.dispatcher, self.random.sample(URIS, self.random.randint(1, 3))))
+
+    def publish(self, **mishap):
+        uris = self.random.sample(URIS, self.random.randint(1, 2))
+        if self.redis.publish(uris, **mishap):
+            for client in self.clients:
+                if client.is_open:
+                    client.owed |= client.uris & set(uris)
+                    self.promises += len(client.uris & set(uris))
+
+    def on_a_client(self, action):
+        if self.clients:
+            action(self.random.choice(self.clients))
+
+    def lose_data(self):
+        self.redis.epoch, self.redis.sequence = None, 0
+
+    def begin_a_new_epoch(self):
+        """Another worker has registered after a loss of data, and the first message goes astray."""
+        self.redis.epoch, self.redis.sequence = b"%x" % self.random.getrandbits(32), 0
+        self.publish(is_lost=True)
+
+    def restart_with_older_data(self):
+        self.redis.cut(silently=self.random.random() < 0.5)
+        self.redis.sequence = max(0, self.redis.sequence - self.random.randint(0, 2))
+
+    def go_down_or_up(self):
+        self.redis.is_up = not self.redis.is_up
+        self.redis.cut()
+
+    def step(self):
+        redis = self.redis
+        weights = {
+            self.listen: 4,
+            self.publish: 10,
+            lambda: self.on_a_client(Client.close): 1,
+            lambda: self.on_a_client(lambda client: client.connection.pause()): 1,
+            lambda: self.on_a_client(lambda client: client.connection.resume()): 1,
+            lambda: self.publish(is_lost=True): 1,
+            lambda: self.publish(format=2): 0.5,
+            lambda: redis.broadcast(b"\xff"): 0.3,
+            redis.cut: 0.5,
+            lambda: redis.cut(silently=True): 0.5,
+            self.lose_data: 0.5,
+            self.begin_a_new_epoch: 0.3,
+            self.restart_with_older_data: 0.5,
+            self.go_down_or_up: 0.3,
+        }
+        self.random.choices(list(weights), weights.values())[0]()
+
+    async def judge(self):
+        self.redis.is_up = True
+        for client in self.clients:
+            client.connection.resume()
+        await asyncio.sleep(TIME_TO_HEAR)
+        assert not [client.owed for client in self.clients if client.is_open and client.owed], "a listener is stale"
+        assert not [client.strays for client in self.clients if client.strays]
+
+
+@pytest.fixture
+def play(monkeypatch):
+    """Runs one seed, and gives the number of notifications that were promised in it."""
+    catalog, settings = compile_server(ModelServer), load_settings()
+
+    async def run(seed):
+        random = Random(seed)
+        redis = Redis(random)
+        redis.is_up = random.random() < 0.8
+
+        async def connect(link, url, address):
+            await asyncio.sleep(random.uniform(0, 0.05))
+            if not redis.is_up:
+                raise ConnectionRefusedError
+            link._transport = redis.wire = Wire(redis, link)
+
+        monkeypatch.setattr(Link, "connect", connect)
+        monkeypatch.setattr(feed, "random", random)
+        worker = Worker(settings, [catalog], Publisher(RedisBus("unix:///never-dialled", "model"), 1))
+        async with worker.running():
+            world = World(random, redis, worker.dispatchers[catalog])
+            for _ in range(STEPS):
+                world.step()
+                await asyncio.sleep(random.choice([0, 0, 0.001, 0.03, 0.4]))
+                if random.random() < 0.12:
+                    await world.judge()
+            await world.judge()
+            for client in world.clients:
+                client.close()
+            assert (worker.streams.hub.index, worker.streams.listeners, worker.streams.stalled) == ({}, {}, {})
+        return world.promises
+
+    def play(seed):
+        with asyncio.Runner(loop_factory=InstantLoop) as runner:
+            try:
+                return runner.run(run(seed))
+            except AssertionError as error:
+                error.add_note(f"seed {seed}")
+                raise
+
+    return play
+
+
+def test_every_publish_that_returned_is_followed_by_a_notification_or_the_end(play):
+    assert sum(map(play, SEEDS)) > 20 * len(SEEDS)
+
+
+@pytest.mark.parametrize("ignored", ["reconnect", "gap", "epoch"])
+def test_the_model_finds_a_stale_listener_without_any_one_kind_of_resync(play, monkeypatch, ignored):
+    resync = ServerReceiver.resync
+    monkeypatch.setattr(ServerReceiver, "resync", lambda self, reason: reason == ignored or resync(self, reason))
+    with pytest.raises(AssertionError, match="a listener is stale"):
+        sum(map(play, SEEDS))

@@ -1,0 +1,1 @@
+"""Checks of the promise that take minutes: `python -m tests.soak --help`."""

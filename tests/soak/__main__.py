@@ -1,0 +1,46 @@
+import argparse
+import os
+import random
+import secrets
+import signal
+import sys
+import time
+
+import uvloop
+
+from mcp_cluster.cli.serving.sockets import raise_file_limit
+from tests.soak import churn, resync, rounds, windows
+
+PARTS = {"faults": rounds, "resync": resync, "churn": churn, "windows": windows}
+CHECKS = ["faults", "resync", "churn"]
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.soak", formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=CHECKS, help="`windows` only measures")
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="repeats a run's choice of faults")
+    parser.add_argument("--faults", type=int, default=102, help="shared among the three topologies")
+    parser.add_argument("--workers", type=int, default=3, help="under faults")
+    parser.add_argument("--listeners", type=int, default=5000, help="under faults")
+    parser.add_argument("--cycles", type=int, default=100_000, help="of connecting and dropping")
+    parser.add_argument("--program", default="redis-server", help="or valkey-server")
+    parser.add_argument("--resync", choices=["on", "off"], default="on", help="off must make the soak fail")
+    options = parser.parse_args()
+
+    # A developer's own settings must not change the workers.
+    for name in [name for name in os.environ if name.startswith("MCP_")]:
+        del os.environ[name]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
+    sys.stdout.reconfigure(line_buffering=True)
+    raise_file_limit()
+    print(f"Seed {options.seed}")
+    for name in options.parts:
+        start = time.monotonic()
+        if not uvloop.run(PARTS[name].run(options, random.Random(options.seed))):
+            sys.exit(f"FAILED: {name}, with --seed {options.seed}")
+        print(f"Finished {name} in {time.monotonic() - start:.0f} s.\n")
+
+
+main()

@@ -1,0 +1,104 @@
+"""Measures the times and windows that docs/guarantees.md states."""
+
+import asyncio
+import statistics
+import time
+from contextlib import contextmanager, nullcontext
+from itertools import product
+
+from mcp_cluster import McpApp
+from tests.soak.fleet import SERVER, Listener, item, listening, workers_on
+from tests.support import faults
+from tests.support.deployments import HOST, NAMESPACE, Cluster, Node, Sentinel, Standalone, until
+from tests.support.hosting import hosted, vitals
+from tests.support.waiting import eventually
+
+_PUBLISHES = 2000
+_FAILOVERS = 5
+
+
+def _publish_time(name, url):
+    with workers_on(url, 1) as cluster:
+        times = []
+        for _ in range(_PUBLISHES):
+            start = time.perf_counter()
+            cluster.mcp.blocking.resourceUpdated(SERVER, item(0))
+            times.append((time.perf_counter() - start) * 1000)
+    median, tail = statistics.median(times), statistics.quantiles(times, n=100)[-1]
+    print(f"A publish to {name} takes {median:.2f} ms (median), {tail:.2f} ms (99th percentile).")
+
+
+@contextmanager
+def _takeover(redis):
+    redis.replica("CLUSTER", "FAILOVER", "TAKEOVER")
+    yield
+
+
+def _disagreement(redis, failover, opinions):
+    """From when the first witness names the new master until the last does."""
+    spans = []
+    for _ in range(_FAILOVERS):
+        ask, old = opinions(), redis.master
+        with failover(redis):
+            until(lambda: set(ask()) != {old})  # noqa: B023
+            start = time.monotonic()
+            until(lambda: old not in ask())  # noqa: B023
+            spans.append(time.monotonic() - start)
+        redis.settle()
+    print(f"In {_FAILOVERS} {redis.name} failovers, the witnesses disagreed for at most {max(spans):.2f} s.")
+
+
+async def _moving_address(redis):
+    """One address leads to a promoted replica, while older connections stay on a master that is still writable."""
+    old, new = redis.master, Node(redis, f"replicaof {HOST} {redis.master.port}")
+    with workers_on(redis.url, 1) as cluster:
+        early_job, late_job = cluster.mcp, McpApp(redis_url=redis.url, namespace=NAMESPACE)
+        await early_job.resourceUpdated(SERVER, item(0))
+        until(lambda: new.follows(old) and old("WAIT", 1, 1000))
+        new("REPLICAOF", "NO", "ONE")
+        redis.proxy.target_port = new.port
+        pair = [Listener(cluster.urls[0], item(1)), Listener(cluster.addWorker().url, item(2))]
+        async with listening(pair) as (on_old, on_new):
+            await late_job.resourceUpdated(SERVER, on_old.uri)
+            await early_job.resourceUpdated(SERVER, on_new.uri)
+            await asyncio.sleep(2)
+            demoted_at = time.time()
+            old("REPLICAOF", HOST, new.port)
+            await eventually(lambda: on_old.heard_at)
+            await asyncio.sleep(5)
+            print(
+                f"Behind a moving address, a worker on the old master heard {on_old.heard_at[0] - demoted_at:.2f} s "
+                f"after its demotion. One on the new master {'heard' if on_new.heard_at else 'never heard'} of a "
+                "publish to the old."
+            )
+
+
+def _exit_time(redis_url, way, stalled):
+    quiet = [] if way == "serve" else ["--log-level", "warning"]
+    with hosted(way, redis_url, *quiet, MCP_LOG_LEVEL="error") as host, host.stall() if stalled else nullcontext():
+        vitals(host.url)
+        start = time.monotonic()
+        host.process.terminate()
+        host.process.wait(60)
+        holding = "a stalled stream" if stalled else "no streams"
+        print(f"With {holding}, {way} exits {time.monotonic() - start:.1f} s after SIGTERM.")
+
+
+async def run(options, random):
+    with Standalone(options.program) as redis:
+        for way, stalled in product(["serve", "uvicorn", "mount"], [False, True]):
+            _exit_time(redis.url, way, stalled)
+        _publish_time(redis.name, f"redis://{HOST}:{redis.master.port}")
+        await _moving_address(redis)
+    with Sentinel(options.program) as redis:
+        _publish_time(redis.name, redis.url)
+        _disagreement(redis, faults.sentinel_failover_by_command, lambda: redis.opinions)
+    with Cluster(options.program) as redis:
+        _publish_time(redis.name, redis.url)
+
+        def other_masters():
+            witnesses = redis.other_masters()
+            return lambda: [redis.owner_by(each) for each in witnesses]
+
+        _disagreement(redis, _takeover, other_masters)
+    return True

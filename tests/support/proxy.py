@@ -1,0 +1,103 @@
+"""A TCP proxy on loopback that can fail as networks do."""
+
+import asyncio
+import socket
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+_GREETING_SIZE = 256
+
+
+class _Route:
+    def __init__(self):
+        self.greeting = b""
+        self.last_traffic = time.monotonic()
+        self.writers = []
+        self.silenced = False
+
+    def cut(self):
+        for writer in self.writers:
+            writer.transport.abort()
+
+
+class Proxy:
+    """`idle_limit` cuts connections that have been silent for so many seconds."""
+
+    def __init__(self, target_port, *, port=0, idle_limit=None):
+        self._listening = socket.create_server(("127.0.0.1", port))
+        self.port = self._listening.getsockname()[1]
+        self.swallowed = 0
+        self.target_port = target_port
+        self._idle_limit = idle_limit
+        self._routes = set()
+        self._hole = None
+        self._bait = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        self._thread.join()
+
+    @contextmanager
+    def black_hole(self, greeting=b""):
+        """Drop all traffic of connections whose first bytes hold `greeting`. One that has lost any stays silent."""
+        self._hole = greeting
+        try:
+            yield
+        finally:
+            self._hole = None
+
+    @contextmanager
+    def swallowing(self, bait):
+        """Drop each of the server's chunks that holds `bait`, and leave the connection working."""
+        self._bait = bait
+        try:
+            yield
+        finally:
+            self._bait = None
+
+    async def _serve(self):
+        server = await asyncio.start_server(self._connect, sock=self._listening)
+        while not self._stopping.is_set():
+            await asyncio.sleep(0.05)
+            for route in list(self._routes):
+                if self._idle_limit and time.monotonic() - route.last_traffic > self._idle_limit:
+                    route.cut()
+        server.close()
+        for route in self._routes:
+            route.cut()
+        await asyncio.sleep(0)
+
+    async def _connect(self, reader, writer):
+        route = _Route()
+        route.writers.append(writer)
+        self._routes.add(route)
+        with suppress(OSError, asyncio.CancelledError):
+            target_reader, target_writer = await asyncio.open_connection("127.0.0.1", self.target_port)
+            route.writers.append(target_writer)
+            await asyncio.gather(self._pump(route, reader, target_writer), self._pump(route, target_reader, writer))
+        route.cut()
+        self._routes.discard(route)
+
+    async def _pump(self, route, reader, writer):
+        from_client = writer is route.writers[1]
+        with suppress(OSError):
+            while data := await reader.read(1 << 16):
+                route.last_traffic = time.monotonic()
+                if from_client and len(route.greeting) < _GREETING_SIZE:
+                    route.greeting += data[:_GREETING_SIZE]
+                hole, bait = self._hole, self._bait
+                route.silenced |= hole is not None and hole in route.greeting
+                if bait and not from_client and bait in data:
+                    self.swallowed += 1
+                elif not route.silenced:
+                    writer.write(data)
+                    await writer.drain()
+        if from_client or not route.silenced:
+            writer.close()

@@ -28,8 +28,8 @@ class Members:
         self.name = entry.template.text
         self._catalog = catalog
         self._entry = entry
-        self._template = entry.template
-        self._variables = set(entry.template.variables)
+        self._required = entry.template.required
+        self._variables = frozenset(entry.template.variables)
         self._warnings = Throttle(60)
         self._uri_for = cast(type[Resource], entry.cls).uriFor
         self._plan = entry.members
@@ -68,9 +68,9 @@ class Members:
         return Rows(keys, listings, members[-1].key if members else None)
 
     def _check(self, member: ResourceMember, after: Any) -> None:
-        describe.require(isinstance(member, ResourceMember), "Each row of members", "a ResourceMember", member)
-        describe.require(isinstance(member.key, str | int), "A member's key", "a string or an integer", member.key)
-        if not self._template.required <= member.variables.keys() <= self._variables:
+        if not (isinstance(member, ResourceMember) and isinstance(member.key, (str, int))):
+            raise TypeError(f"Each row must be a ResourceMember whose key is a string or an integer, not {member!r}.")
+        if not self._required <= member.variables.keys() <= self._variables:
             raise ValueError(f"A member of {self.name} needs that template's variables, not {[*member.variables]}.")
         if member.key == after:
             raise ValueError(f"{self._entry.cls.__name__}.members must give only the rows after the key `after`.")

@@ -141,3 +141,17 @@ def test_uri_for_reads_back_through_a_hand_written_match():
     assert template.uri_for({"a": "x", "b": "y-z"}, match=match) == "r://x-y-z"
     with pytest.raises(TemplateError, match="would read back as"):
         template.uri_for({"a": "x-y", "b": "z"}, match=match)
+
+
+@pytest.mark.parametrize("text", ["a://{x}", "a://b/{x}/{y}/c.d", "a:/{x}/{x}", "http://{x}/{y}", "a://b/{x}.{y}"])
+@pytest.mark.parametrize("value", ["Ab_~-9", "..", "a.b", -7, 0, True, "", "é", "a/b"])
+def test_filling_in_plain_values_agrees_with_the_full_expansion(text, value):
+    def outcome(template):
+        try:
+            return template.uri_for(dict.fromkeys(template.variables, value))
+        except TemplateError as error:
+            return str(error)
+
+    thorough = Template(text)
+    thorough._fills_in = False
+    assert outcome(Template(text)) == outcome(thorough)

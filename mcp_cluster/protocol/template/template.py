@@ -1,3 +1,4 @@
+import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 
@@ -16,16 +17,17 @@ from mcp_cluster.protocol.uri import UriError, decode_uri, excerpt, normalize_ur
 
 Matcher = Callable[[str], Mapping[str, object] | None]
 
+# Literal text that needs no encoding, and each variable alone in its segment.
+_ONLY_WHOLE_SEGMENTS = re.compile(r"[a-z][a-z0-9.-]*:(?:/(?:[\w.~-]*|\{[A-Za-z_]\w*\}))+", re.ASCII)
+_NEEDS_NO_ENCODING = re.compile(r"[\w.~-]+", re.ASCII)
+
 
 class Template:
     def __init__(self, text: str) -> None:
         self.text = text
         self.parts = parse(text)
         uses = self.uses = [
-            (part, variable)
-            for part in self.parts
-            if isinstance(part, Expression)
-            for variable in part.variables
+            (part, variable) for part in self.parts if isinstance(part, Expression) for variable in part.variables
         ]
         self.variables = tuple(dict.fromkeys(variable.name for _, variable in uses))
         self.required = frozenset(variable.name for part, variable in uses if not part.optional)
@@ -33,6 +35,8 @@ class Template:
         self.optional = frozenset(self.variables) - self.required
         #: The variables that arrive as a list of strings.
         self.exploded = frozenset(variable.name for _, variable in uses if variable.exploded)
+        # The web's schemes are left out because their hosts are read in lower case.
+        self._fills_in = bool(_ONLY_WHOLE_SEGMENTS.fullmatch(text)) and not text.startswith(("http:/", "https:/"))
 
     def __repr__(self) -> str:
         return f"Template({self.text!r})"
@@ -64,6 +68,13 @@ class Template:
 
     def uri_for(self, variables: Mapping[str, object], *, match: Matcher | None = None) -> str:
         """The URI that reads back as these values: through `match`, or else the automatic inverse."""
+        if (
+            self._fills_in
+            and not match
+            and variables.keys() == self.required
+            and all(map(_is_plain, variables.values()))
+        ):
+            return self.text.format_map(variables)  # What follows would give the same, at ten times the cost.
         if unknown := variables.keys() - self.variables:
             known = ", ".join(self.variables) or "none"
             raise TemplateError(f"{self.text!r} has no variable {min(unknown)!r}; it has {known}")
@@ -96,3 +107,7 @@ class Template:
         segments, suffix = split_uri(decode_uri(uri))
         readings = (form.read(segments, suffix) for form in self.forms if form.fits_head(segments))
         return next((variables for variables in readings if variables is not None), None)
+
+
+def _is_plain(value: object) -> bool:
+    return type(value) is int or (type(value) is str and _NEEDS_NO_ENCODING.fullmatch(value) is not None)

@@ -58,10 +58,6 @@ def evict(redis, change):
 def restart_from_an_older_snapshot(redis, change):
     redis.master("SAVE")
     change()
-    restart(redis)
-
-
-def restart(redis):
     with redis.master.down():
         pass
     (redis.master.folder / "dump.rdb").unlink()
@@ -113,15 +109,17 @@ def take_uris(stream, count):
 def test_a_worker_that_has_not_noticed_a_restart_does_not_trust_the_older_record(redis, cluster):
     a, b = cluster.urls
     session = Session(b)
-    seen = len(cluster.workers[0].output)
-    with ThreadPoolExecutor() as pool:
-        redis.master("SAVE")
-        session.subscribe(b, "notes://late")
-        with redis.proxy.black_hole(b"HELLO"):  # its subscribed connection, and not its commands
-            restart(redis)
-            opened = pool.submit(lambda: Reply.of(session.get(a)).status)
-            wait_until(lambda: session.status(b) == 404 or "bus is down" in cluster.workers[0].output[seen:])
-        assert opened.result() == 404
+    session.subscribe(b, "notes://late")
+    seen, pool = len(cluster.workers[0].output), ThreadPoolExecutor()
+    with redis.proxy.black_hole(b"HELLO"):  # its subscribed connection, and not its commands
+        # What a restart from an older snapshot leaves, made faster than a heartbeat could notice.
+        for key in redis.master("KEYS", RECORDS):
+            redis.master("HDEL", key, "uri:notes://late")
+        redis.master("HSET", LAYOUT.state, "epoch", "restarted")
+        opening = pool.submit(session.get, a)
+        wait_until(lambda: opening.done() or "bus is down" in cluster.workers[0].output[seen:])
+    with opening.result() as response:
+        assert response.status == 404
 
 
 def test_a_subscribe_that_the_streams_worker_cannot_hear_does_not_succeed(redis, cluster):

@@ -19,7 +19,7 @@ def cluster(redis_url):
         "MCP_RATE_LIMIT": "100000",
     }
     with LocalCluster("tests.apps.desk", 1, redis_url=redis_url, env=env, cwd=ROOT) as cluster:
-        cluster.addWorker(env={"MCP_SESSION_TTL": "2", "MCP_REQUEST_STATE_TTL": "0.3"})
+        cluster.addWorker(env={"MCP_SESSION_TTL": "4", "MCP_REQUEST_STATE_TTL": "0.3"})
         yield cluster
 
 

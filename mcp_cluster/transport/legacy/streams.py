@@ -84,9 +84,9 @@ class SessionStreams:
         held.follow(uris_in(record), announce=True)
         if not is_first:
             streams.hub.resync([listener])
-        self._note(held)
+        self._note(held)  # for what was said on the bus just now
 
-    def note_change(self, name: str, token: str = "") -> None:
+    def note_change(self, name: str, token: str) -> None:
         if held := self._held.get(name):
             self._note(held, token)
             self._due.move_to_end(held, last=False)  # A request may be waiting.
@@ -97,7 +97,7 @@ class SessionStreams:
 
     def note_gap(self) -> None:
         for held in self._held.values():
-            self._note(held)
+            self._note(held, "")
 
     async def run(self) -> None:
         renew_at = 0.0
@@ -115,7 +115,7 @@ class SessionStreams:
             except StoreUnavailable:
                 for held in some:
                     if self._held.get(held.name) is held:
-                        self._note(held)
+                        self._note(held, "")
                 await asyncio.sleep(_PAUSE)
 
     async def _catch_up(self, some: dict[_Held, set[str]]) -> None:
@@ -156,8 +156,8 @@ class SessionStreams:
         held.follow(held.uris | uris_in(record), announce=True)
         return {**renewal, "epoch": epoch, "stream": held.mark} | {URI + uri: "" for uri in held.uris}
 
-    def _note(self, held: _Held, token: str = "") -> None:
-        self._due.setdefault(held, set()).add(token)
+    def _note(self, held: _Held, *tokens: str) -> None:
+        self._due.setdefault(held, set()).update(tokens)
         self._has_work.set()
 
     def _release(self, held: _Held) -> None:

@@ -1,21 +1,22 @@
 """The rows that a template lists from the application's own store."""
 
 import logging
+from functools import partial
 from itertools import compress
-from typing import Any, cast
+from typing import Any
 
 import orjson
 
 from mcp_cluster.catalog import describe
 from mcp_cluster.catalog.conversion import BadValue
 from mcp_cluster.catalog.model import Catalog, Entry, ResourceEntry
-from mcp_cluster.declare.components import Resource
 from mcp_cluster.declare.metadata import ResourceMember
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.access import decide, decide_each
 from mcp_cluster.dispatch.call import Call
 from mcp_cluster.dispatch.failure import Throttle
 from mcp_cluster.dispatch.paging import Rows
+from mcp_cluster.protocol.errors import quoted
 
 log = logging.getLogger("mcp_cluster")
 
@@ -31,7 +32,7 @@ class Members:
         self._required = entry.template.required
         self._variables = frozenset(entry.template.variables)
         self._warnings = Throttle(60)
-        self._uri_for = cast(type[Resource], entry.cls).uriFor
+        self._uri_for = partial(entry.template.uri_for, match=getattr(entry.cls, "match", None))
         self._plan = entry.members
         # `authorize` is asked about each row. It may well deny the template as a whole and allow some of them.
         self._visibility = [hook for hook in entry.hooks if hook.name == "shouldRegister"]
@@ -49,8 +50,10 @@ class Members:
         for member in members:
             self._check(member, after)
             try:
-                uri = self._uri_for(**member.variables)
+                uri = self._uri_for(member.variables)
                 found = self._catalog.identify(uri)
+                if found and found[0] is not entry and found[0].template:
+                    raise ValueError(f"{found[0].cls.__name__} serves {quoted(uri)}.")
             except (ValueError, BadValue) as fault:
                 # One odd row in the store must not take the whole list down.
                 if self._warnings.allows(None):

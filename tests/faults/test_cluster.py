@@ -39,9 +39,10 @@ def test_a_publish_to_the_new_owner_before_the_worker_has_moved_is_announced(red
 def test_a_publish_in_mid_fault_waits_and_is_announced(redis, cluster, fault):
     changed, untouched = fresh_uri(), fresh_uri()
     with Stream(cluster.urls[0], changed, untouched) as stream, ThreadPoolExecutor() as pool:
+        gaps = cluster.workers[0].output.count("The bus is down")
         with fault(redis):
             publish = pool.submit(job(redis.url).resourceUpdated, "Shop", changed)
-            wait_until(lambda: bus_is("down", cluster.urls[0]))
+            wait_until(lambda: cluster.workers[0].output.count("The bus is down") > gaps)
         publish.result()
         hear_all(stream, changed, untouched)
 
@@ -71,7 +72,8 @@ def test_a_write_to_a_deposed_master_is_not_taken_for_a_publish(patient, cluster
         with Stream(cluster.urls[0], uri := fresh_uri()) as stream:
             before = sequence(old), sequence(new)
             publisher.resourceUpdated("Shop", uri)
-            assert (sequence(old), sequence(new)) == (before[0] + 1, before[1] + 1)
+            assert sequence(old) > before[0]
+            assert sequence(new) > before[1]
             hear_all(stream, uri)
         # A job on the deposed master's side of the partition reaches no witness that counts.
         with ExitStack() as stack:

@@ -79,7 +79,7 @@ def test_a_final_result_that_is_stuck_in_uvicorns_buffer_does_not_block_the_exit
 
 
 def test_readiness_turns_false_while_requests_are_still_served(redis_url):
-    with hosted("serve", redis_url, MCP_DRAIN_DELAY="2", **PATIENT) as host:
+    with hosted("serve", redis_url, MCP_DRAIN_DELAY="3", **PATIENT) as host:
         ready, healthy = urljoin(host.url, "readyz"), urljoin(host.url, "healthz")
         with Stream(host.url, uri := fresh_uri()) as stream:
             assert fetch(ready).status == 200
@@ -90,7 +90,7 @@ def test_readiness_turns_false_while_requests_are_still_served(redis_url):
             host.mcp.blocking.resourceUpdated("Shop", uri)
             hear_all(stream, uri)
             assert stream.end_reason() == "shutdown"
-            assert time.monotonic() - start >= 2
+            assert time.monotonic() - start >= 3
         assert host.process.wait(20) == 0
 
 

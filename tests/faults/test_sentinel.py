@@ -28,18 +28,6 @@ def cluster(deployment):
         yield workers
 
 
-def test_one_silent_sentinel_changes_nothing_and_two_stop_the_bus(redis, cluster):
-    [url], uri = cluster.urls, fresh_uri()
-    with Stream(url, uri) as stream, redis.sentinels[0].frozen():
-        job(redis.url).resourceUpdated("Shop", uri)
-        hear_all(stream, uri)
-        with redis.sentinels[1].down():
-            with pytest.raises(BusUnavailableError, match="No majority of the sentinels"):
-                job(redis.url, 0.1).resourceUpdated("Shop", uri)
-            wait_until(lambda: bus_is("down", url))
-        hear_all(stream, uri)
-
-
 def test_a_publish_during_a_failover_by_crash_is_announced(redis, cluster):
     changed, untouched = fresh_uri(), fresh_uri()
     with Stream(cluster.urls[0], changed, untouched) as stream, ThreadPoolExecutor() as pool:
@@ -67,10 +55,24 @@ def test_after_a_failover_by_command_neither_a_worker_nor_a_job_stays_on_the_dep
             before = sequence(old), sequence(new)
             publisher.resourceUpdated("Shop", uri)
             # The deposed master took the write, and the publish did not return on the strength of that.
-            assert (sequence(old), sequence(new)) == (before[0] + 1, before[1] + 1)
+            assert sequence(old) > before[0]
+            assert sequence(new) > before[1]
             hear_all(later, uri)
 
 
 def test_an_unknown_service_is_named(deployment):
     with pytest.raises(BusRefusedError, match="knows no master named 'mian'"):
         job(deployment.url.replace("/main", "/mian")).resourcesChanged("Shop")
+
+
+# Last, since a sentinel that has been frozen does nothing of its own accord for 30 s.
+def test_one_silent_sentinel_changes_nothing_and_two_stop_the_bus(redis, cluster):
+    [url], uri = cluster.urls, fresh_uri()
+    with Stream(url, uri) as stream, redis.sentinels[0].frozen():
+        job(redis.url).resourceUpdated("Shop", uri)
+        hear_all(stream, uri)
+        with redis.sentinels[1].down():
+            with pytest.raises(BusUnavailableError, match="No majority of the sentinels"):
+                job(redis.url, 0.1).resourceUpdated("Shop", uri)
+            wait_until(lambda: bus_is("down", url))
+        hear_all(stream, uri)

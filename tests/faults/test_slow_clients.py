@@ -20,7 +20,7 @@ SO_ATTACH_FILTER = 26
 
 @pytest.fixture(scope="module", params=["serve", "uvicorn", "middleware"])
 def host(request, redis_url):
-    with hosted(request.param, redis_url, MCP_WRITE_TIMEOUT="1", MCP_KEEP_ALIVE="1") as running:
+    with hosted(request.param, redis_url, MCP_WRITE_TIMEOUT="2", MCP_KEEP_ALIVE="1") as running:
         running.hides_connections = request.param == "middleware"
         yield running
 

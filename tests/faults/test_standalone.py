@@ -1,5 +1,6 @@
 """Faults of one Redis server that break or disturb the connection."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,14 +66,14 @@ def test_garbage_on_the_channel_causes_a_resync_and_nothing_worse(redis, cluster
     assert "Traceback" not in cluster.workers[0].output
 
 
-def test_a_flood_of_garbage_is_answered_by_few_resyncs(redis, cluster):
-    uri, marker = fresh_uri(), fresh_uri()
-    with Stream(cluster.urls[0], uri) as stream, Stream(cluster.urls[0], marker) as later:
+def test_a_flood_of_garbage_is_answered_by_two_resyncs_a_second_at_most(redis, cluster):
+    start = time.monotonic()
+    with Stream(cluster.urls[0], uri := fresh_uri()) as stream:
         for _ in range(1000):
             redis.master("SPUBLISH", f"{LAYOUT.prefix}server:shop", "?")
-        hear_all(later, marker)
-        stream.response.socket.settimeout(1.5)
-        notifications = []
+        notifications = [stream.next_uri()]
+        stream.response.socket.settimeout(1)
         with pytest.raises(TimeoutError):
             notifications.extend(iter(stream.next_uri, None))
-    assert 2 <= len(notifications) < 30
+    assert set(notifications) == {uri}
+    assert len(notifications) <= 2 * (time.monotonic() - start) + 1

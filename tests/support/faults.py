@@ -97,8 +97,10 @@ def sentinel_failover_by_crash(redis):
 def sentinel_failover_by_command(redis):
     """The old master stays writable throughout the block."""
     old = redis.master
+    old("ACL", "SETUSER", "default", "-slaveof", "-replicaof")  # Otherwise the sentinels demote it within seconds.
     until(lambda: redis.sentinels[0]("SENTINEL", "FAILOVER", redis.service))
     yield
+    old("ACL", "SETUSER", "default", "+@all")
     until(lambda: redis.master not in (None, old))
     redis.demote(old)
 

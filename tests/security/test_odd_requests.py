@@ -8,6 +8,7 @@ import pytest
 
 from mcp_cluster.protocol.client import encode_request, request_headers
 from tests.security.workers import KINDS, connect, exchange, head, pair, raw_request, read_reply
+from tests.support.processes import run_cli
 from tests.support.waiting import wait_until
 from tests.support.wire import Stream, call, fetch
 
@@ -87,6 +88,13 @@ def test_client_text_stays_text_in_logs(workers, kind, url):
     for line in workers.output(kind).split("\n"):
         assert line.isprintable()
         assert not line.startswith("forged")
+
+
+def test_a_uri_stays_text_on_the_terminal(workers):
+    done = run_cli("publish", "Limited", "-", env=workers.cluster.env, input="echo://%ZZ\x1b]0;title\x07\x9b2J\n")
+    assert done.returncode == 1
+    assert "title" in done.stderr
+    assert done.stderr.rstrip("\n").isprintable()
 
 
 @pytest.mark.parametrize("data", [b"\x16\x03\x01\x02\x00", b"GET /\xff HTTP/1.1\r\n\r\n", head(CHUNKED) + b"zz\r\n"])

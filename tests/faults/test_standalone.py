@@ -52,7 +52,10 @@ def test_a_restart_from_an_older_file_cannot_hide_a_gap_by_reaching_the_same_num
         with paused(cluster.urls[0]):
             with redis.master.down():
                 pass
-            cluster.mcp.blocking.resourceUpdated("Shop", missed)
+            with redis.master.client.pubsub() as another_worker:
+                another_worker.ssubscribe(f"{LAYOUT.prefix}server:shop")
+                assert another_worker.get_message(timeout=20)
+                cluster.mcp.blocking.resourceUpdated("Shop", missed)
             assert redis.master("HMGET", LAYOUT.state, "epoch", "server:shop") == position
         hear_all(stream, missed)
     (redis.master.folder / "dump.rdb").unlink()

@@ -23,8 +23,9 @@ from tests.support.waiting import eventually
 _URIS = 1000
 _PATIENCE = 10
 _NOTICE_LIMIT = 5
-# A worker resyncs again a few seconds after the master has moved, which would hide a loss in the next round.
-_AFTERSHOCKS = 4.5
+# Resyncs go on for a while after the workers have rejoined, and would hide a loss in the next round.
+_AFTER_REJOINING = 1.7
+_AFTER_MOVING = 4.5
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ _MENUS = {
         Fault(faults.restart_with_data, (0, 1)),
         Fault(faults.frozen_master, (4, 4.5)),
         Fault(faults.black_holed_workers, (1.5, 3)),
+        Fault(faults.moved_address, (0.5, 1.5), must_be_noticed=False),
         Fault(faults.lost_messages, (0.2, 1), must_be_noticed=False),
     ],
     Sentinel: [
@@ -132,9 +134,8 @@ class Round:
             await eventually(lambda: not any(each.is_open for each in on_victim))
         await open_all(self._listeners)
         rejoined = max(max(events(worker, "bus-up"), default=0) for worker in self._cluster.workers)
-        await asyncio.sleep(
-            max(0.6, rejoined + _AFTERSHOCKS - time.time()) if self._redis.master is not master else 0.6
-        )
+        quiet_at = rejoined + (_AFTER_REJOINING if self._redis.master is master else _AFTER_MOVING)
+        await asyncio.sleep(max(0.6, quiet_at - time.time()))
         return verdict
 
     def _strike(self, target):

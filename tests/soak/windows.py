@@ -1,16 +1,14 @@
 """Measures the times and windows that docs/guarantees.md states."""
 
-import asyncio
 import statistics
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from itertools import product
 
-from mcp_cluster import McpApp
 from tests.soak.fleet import SERVER, Listener, item, listening, workers_on
 from tests.support import faults
-from tests.support.deployments import HOST, NAMESPACE, Cluster, Node, Sentinel, Standalone, until
-from tests.support.hosting import hosted, vitals
+from tests.support.deployments import HOST, Cluster, Sentinel, Standalone, until
+from tests.support.hosting import hosted, job, vitals
 from tests.support.waiting import eventually
 
 _PUBLISHES = 2000
@@ -49,28 +47,21 @@ def _disagreement(redis, failover, opinions):
 
 
 async def _moving_address(redis):
-    """One address leads to a promoted replica, while older connections stay on a master that is still writable."""
-    old, new = redis.master, Node(redis, f"replicaof {HOST} {redis.master.port}")
+    """A worker and a job stay on the old master, and a second of each start on the new."""
     with workers_on(redis.url, 1) as cluster:
-        early_job, late_job = cluster.mcp, McpApp(redis_url=redis.url, namespace=NAMESPACE)
-        await early_job.resourceUpdated(SERVER, item(0))
-        until(lambda: new.follows(old) and old("WAIT", 1, 1000))
-        new("REPLICAOF", "NO", "ONE")
-        redis.proxy.target_port = new.port
-        pair = [Listener(cluster.urls[0], item(1)), Listener(cluster.addWorker().url, item(2))]
-        async with listening(pair) as (on_old, on_new):
-            await late_job.resourceUpdated(SERVER, on_old.uri)
-            await early_job.resourceUpdated(SERVER, on_new.uri)
-            await asyncio.sleep(2)
+        await cluster.mcp.resourceUpdated(SERVER, item(0))
+        async with AsyncExitStack() as stack:
+            with faults.moved_address(redis):
+                on_old, on_new = Listener(cluster.urls[0], item(1)), Listener(cluster.addWorker().url, item(2))
+                await stack.enter_async_context(listening([on_old, on_new]))
+                job(redis.url).resourceUpdated(SERVER, on_old.uri)
+                await cluster.mcp.resourceUpdated(SERVER, on_new.uri)
             demoted_at = time.time()
-            old("REPLICAOF", HOST, new.port)
-            await eventually(lambda: on_old.heard_at)
-            await asyncio.sleep(5)
-            print(
-                f"Behind a moving address, a worker on the old master heard {on_old.heard_at[0] - demoted_at:.2f} s "
-                f"after its demotion. One on the new master {'heard' if on_new.heard_at else 'never heard'} of a "
-                "publish to the old."
-            )
+            await eventually(lambda: on_old.heard_at and on_new.heard_at)
+    print(
+        f"Behind a moving address, the old master's worker heard {on_old.heard_at[0] - demoted_at:.2f} s after the "
+        f"demotion, and the new master's after {on_new.heard_at[0] - demoted_at:.2f} s."
+    )
 
 
 def _exit_time(redis_url, way, stalled):

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager, suppress
 
-from tests.support.deployments import HOST, LAYOUT, SLOT, until
+from tests.support.deployments import HOST, LAYOUT, SLOT, Node, until
 
 GARBAGE = (b"\xff\x00", b"", b"{}", b"[1]", b'[2,"e",1,[0.5,["orders://1"]]]', b'[1,"e",1,[0.5,[{"new":"kind"}]]]')
 
@@ -82,6 +82,18 @@ def black_holed_workers(redis):
 def lost_messages(redis):
     with redis.proxy.swallowing(b"smessage"):
         yield
+
+
+@contextmanager
+def moved_address(redis):
+    """New connections lead to a promoted replica. Older ones stay on the old master, writable throughout the block."""
+    old, new = redis.master, Node(redis)
+    new("REPLICAOF", HOST, old.port)
+    until(lambda: new.follows(old))
+    new("REPLICAOF", "NO", "ONE")
+    redis.master, redis.proxy.target_port = new, new.port
+    yield old
+    old("REPLICAOF", HOST, new.port)
 
 
 @contextmanager

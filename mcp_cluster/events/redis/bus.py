@@ -29,8 +29,14 @@ class RedisBus:
 
     def send(self, channel: str, payloads: Sequence[bytes]) -> None:
         call = ("EVALSHA", _PUBLISH_SHA, "1", self._layout.state, channel, self._layout.prefix + channel)
-        for reply in self._run([(*call, payload) for payload in payloads]):
-            if reply != 1:
+        commands = [(*call, payload) for payload in payloads]
+        replies = self._run(commands)
+        if 0 in replies and not self._url.topology:
+            # Nobody listens here. The address may lead to a new master by now, and only a new connection can tell.
+            self._nodes.forget(self._url.seeds[0])
+            replies = self._run(commands)
+        for reply in replies:
+            if type(reply) is list:
                 raise self._unknown(channel, [field.decode() for field in reply])
 
     def write(self, records: Mapping[str, Mapping[str, str | None]], ttl: float) -> None:

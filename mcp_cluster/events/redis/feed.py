@@ -5,6 +5,8 @@
 - when a heartbeat finds the stored sequence number ahead of the last message. It travels on the subscribed
   connection, so its reply comes after every message that it counts;
 - once more soon after the master has changed, for publishers whose witnesses were late to hear of it.
+
+A worker that rejoins under a new epoch also leaves a gap in the sequence, so that the workers ahead of it resync.
 """
 
 import asyncio
@@ -134,7 +136,7 @@ class Feed:
     async def _heartbeat(self, link: Link) -> None:
         follower = self._follower
         keys = (self._layout.state, self._layout.workers)
-        arguments = (secrets.token_hex(8), int(not self._joined), follower.id, follower.describe())
+        arguments = (secrets.token_hex(8), int(not self._joined), follower.id, follower.describe(), follower.epoch)
         await link.call("EVAL", HEARTBEAT, 2, *keys, *arguments, *follower.receivers, on_reply=self._compare)
 
     def _compare(self, reply: list[Any]) -> None:

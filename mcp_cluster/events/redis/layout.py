@@ -21,17 +21,17 @@ class Layout:
         return f"{self.prefix}record:{name}"
 
 
-# KEYS: state. ARGV: channel, its full name, payload. Returns 1, or the registered fields.
+# KEYS: state. ARGV: channel, its full name, payload. Returns the number of subscribers, or the registered fields.
 # The shebang makes a replica refuse the script.
 PUBLISH = f"""#!lua
 local known = redis.call('HMGET', KEYS[1], 'epoch', ARGV[1])
 if not known[2] then return redis.call('HKEYS', KEYS[1]) end
 local sequence = redis.call('HINCRBY', KEYS[1], ARGV[1], 1)
-redis.call('SPUBLISH', ARGV[2], string.format('[{FORMAT},"%s",%d,', known[1], sequence) .. ARGV[3] .. ']')
-return 1
+return redis.call('SPUBLISH', ARGV[2], string.format('[{FORMAT},"%s",%d,', known[1], sequence) .. ARGV[3] .. ']')
 """
 
-# KEYS: state, workers. ARGV: a fresh epoch, "1" on a new connection, worker id, its description, channels...
+# KEYS: state, workers.
+# ARGV: a fresh epoch, "1" on a new connection, worker id, its description, its last epoch, channels...
 # Returns the epoch, then each channel's sequence number. Its few bytes are allowed even when Redis is full.
 HEARTBEAT = """#!lua flags=allow-oom
 local now = tonumber(redis.call('TIME')[1])
@@ -51,8 +51,11 @@ if joining then
 end
 redis.call('HSET', KEYS[2], ARGV[3], now .. ' ' .. ARGV[4])
 redis.call('EXPIRE', KEYS[2], 60)
-local reply = {redis.call('HGET', KEYS[1], 'epoch')}
-for i = 5, #ARGV do reply[#reply + 1] = redis.call('HINCRBY', KEYS[1], ARGV[i], 0) end
+local epoch = redis.call('HGET', KEYS[1], 'epoch')
+-- A worker that comes late from another master may have heard there what those here did not. A gap resyncs them.
+local gap = joining and ARGV[5] ~= '' and ARGV[5] ~= epoch and 1 or 0
+local reply = {epoch}
+for i = 6, #ARGV do reply[#reply + 1] = redis.call('HINCRBY', KEYS[1], ARGV[i], gap) end
 return reply
 """
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -45,13 +46,19 @@ class Nodes:
                     return self._exchange(address, connection, commands)
                 except redis.ConnectionError:
                     # It was closed while idle. Every command here is safe to repeat.
-                    self._idle[address].clear()
+                    self.forget(address)
                 except redis.TimeoutError:
                     # The other idle ones may have been cut off too, and each would take as long to find out.
-                    self._idle[address].clear()
+                    self.forget(address)
                     raise
         connection = make_connection(redis.connection, address, self._tls, self._options, self._timeout, 2)
         return self._exchange(address, connection, commands)
+
+    def forget(self, address: Address) -> None:
+        """Close the idle connections."""
+        with suppress(KeyError, IndexError):
+            while True:
+                self._idle[address].pop().disconnect()
 
     def _exchange(self, address: Address, connection: Any, commands: Sequence[Command]) -> list[Any]:
         reusable = False

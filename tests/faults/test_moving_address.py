@@ -30,6 +30,16 @@ def test_a_job_that_finds_no_worker_on_the_old_master_dials_again(redis, cluster
             hear_all(stream, uri)
 
 
+def test_a_job_leaves_a_demoted_master_that_keeps_its_connection_open(redis, cluster):
+    with Stream(cluster.urls[0], uri := fresh_uri()) as stream:
+        with faults.moved_address(redis):
+            pass
+        hear_all(stream, uri)
+    with Stream(cluster.urls[0], uri := fresh_uri()) as stream:
+        cluster.mcp.blocking.resourceUpdated("Shop", uri)
+        hear_all(stream, uri)
+
+
 def test_workers_split_between_two_masters_all_catch_up_when_the_old_one_is_demoted(redis, cluster):
     first, second = fresh_uri(), fresh_uri()
     with faults.moved_address(redis):

@@ -1,4 +1,5 @@
 import argparse
+import asyncio
 import os
 import random
 import secrets
@@ -13,6 +14,12 @@ from tests.soak import churn, resync, rounds, windows
 
 PARTS = {"faults": rounds, "resync": resync, "churn": churn, "windows": windows}
 CHECKS = ["faults", "resync", "churn"]
+
+
+async def run(name, options):
+    # So that the servers are stopped too.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+    return await PARTS[name].run(options, random.Random(options.seed))
 
 
 def main():
@@ -32,13 +39,12 @@ def main():
     # A developer's own settings must not change the workers.
     for name in [name for name in os.environ if name.startswith("MCP_")]:
         del os.environ[name]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     sys.stdout.reconfigure(line_buffering=True)
     raise_file_limit()
     print(f"Seed {options.seed}")
     for name in options.parts:
         start = time.monotonic()
-        if not uvloop.run(PARTS[name].run(options, random.Random(options.seed))):
+        if not uvloop.run(run(name, options)):
             sys.exit(f"FAILED: {name}, with --seed {options.seed}")
         print(f"Finished {name} in {time.monotonic() - start:.0f} s.\n")
 

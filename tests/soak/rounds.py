@@ -96,6 +96,8 @@ class Verdict:
     def failure(self):
         if self.stale:
             return f"{self.stale} stale listeners"
+        if not self.returned:
+            return "no publish returned"
         if self.ended and not self.fault.hits_a_worker:
             return f"{self.ended} streams ended"
         if self.fault.must_be_noticed and (self.noticed is None or self.noticed > _NOTICE_LIMIT):
@@ -212,7 +214,7 @@ async def run(options, random):
                             print(*worker.output.splitlines()[-12:], "", sep="\n")
                         return False
     _summarise(verdicts)
-    return any(each.checked for each in verdicts)
+    return bool(verdicts)
 
 
 def _summarise(verdicts):

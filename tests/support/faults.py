@@ -49,7 +49,8 @@ def output_buffer_overflow(redis):
 
     victims = subscribers()
     master("CONFIG", "SET", "client-output-buffer-limit", "pubsub 65536 0 0")
-    master("SPUBLISH", f"{LAYOUT.prefix}control", b" " * 500_000)
+    flood = "for _ = 1, 200 do redis.call('SPUBLISH', KEYS[1], ARGV[1]) end"
+    master("EVAL", flood, 1, f"{LAYOUT.prefix}control", " " * 2000)
     master("CONFIG", "SET", "client-output-buffer-limit", "pubsub 32mb 8mb 60")
     assert victims
     until(lambda: not victims & subscribers())

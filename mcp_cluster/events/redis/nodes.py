@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import redis.connection
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import RedisError
 
 from mcp_cluster.events.redis.url import Address, RedisUrl
 
@@ -45,12 +45,7 @@ class Nodes:
                 try:
                     return self._exchange(address, connection, commands)
                 except redis.ConnectionError:
-                    # It was closed while idle. Every command here is safe to repeat.
-                    self.forget(address)
-                except redis.TimeoutError:
-                    # The other idle ones may have been cut off too, and each would take as long to find out.
-                    self.forget(address)
-                    raise
+                    pass  # It was closed while idle. Every command here is safe to repeat.
         connection = make_connection(redis.connection, address, self._tls, self._options, self._timeout, 2)
         return self._exchange(address, connection, commands)
 
@@ -61,17 +56,13 @@ class Nodes:
                 self._idle[address].pop().disconnect()
 
     def _exchange(self, address: Address, connection: Any, commands: Sequence[Command]) -> list[Any]:
-        reusable = False
         try:
             connection.send_packed_command(connection.pack_commands(commands))
             replies = [connection.read_response() for _ in commands]
-            reusable = True
-            return replies
-        except ResponseError:
-            reusable = len(commands) == 1 and connection.is_connected
+        except BaseException:
+            # The idle ones too: all may have been cut off, or be on a server to which the address no longer leads.
+            connection.disconnect()
+            self.forget(address)
             raise
-        finally:
-            if reusable:
-                self._idle.setdefault(address, []).append(connection)
-            else:
-                connection.disconnect()
+        self._idle.setdefault(address, []).append(connection)
+        return replies

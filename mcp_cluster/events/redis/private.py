@@ -12,6 +12,10 @@ from urllib.parse import quote
 from mcp_cluster.settings import ConfigurationError
 
 INSTALL_COMMAND = "brew install redis" if sys.platform == "darwin" else "sudo apt-get install redis-server"
+NOT_INSTALLED = (
+    "Several workers need Redis, and neither redis-server nor valkey-server is installed. "
+    f"Run `{INSTALL_COMMAND}`, or set MCP_REDIS_URL."
+)
 
 # The shell stops the server when its input closes, which happens even if this process is killed. It ends by
 # itself if the server does.
@@ -33,10 +37,7 @@ class PrivateRedis:
     def __init__(self) -> None:
         program = find_program()
         if program is None:
-            raise ConfigurationError(
-                f"Several workers need Redis, and neither redis-server nor valkey-server is installed. Run "
-                f"`{INSTALL_COMMAND}`, or set MCP_REDIS_URL."
-            )
+            raise ConfigurationError(NOT_INSTALLED)
         self._program = program
         self._folder = Path(tempfile.mkdtemp(prefix="mcp-cluster-"))
         self._socket = self._folder / "redis.sock"

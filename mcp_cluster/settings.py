@@ -17,6 +17,10 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 MEMORY_URL = "memory://"
+NO_SECRET_KEY = (
+    "MCP_SECRET_KEY is not set, so one worker could not read another's cursors. Make a key with `mcp-cluster key`, "
+    "and give the same one to every worker."
+)
 MIB = 1024 * 1024
 
 _WEB_ADDRESS = re.compile(r"[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?(/[\w.~%@:+=/-]*)?", re.ASCII | re.I)

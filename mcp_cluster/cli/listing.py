@@ -3,14 +3,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mcp_cluster.cli.modules import default_to_memory_bus, load_app
+from mcp_cluster.cli.modules import fall_back_to, load_app
+from mcp_cluster.settings import MEMORY_URL
 
 
 @click.command("list")
 @click.argument("module")
 def show(module: str) -> None:
     """Show the catalog of each server that MODULE registers."""
-    default_to_memory_bus()
+    fall_back_to(redis_url=MEMORY_URL)
     app = load_app(module)
     console = Console()
     if not console.is_terminal:

@@ -128,6 +128,8 @@ def loadtest(
     sys.setswitchinterval(0.0002)  # Drawing must not hold up the thread that publishes.
     record = Record(plan, [], local=bool(local))
     try:
+        if json_file and html_file and json_file.resolve() == html_file.resolve():
+            raise click.UsageError("--json and --html name the same file.")
         for path in filter(None, (json_file, html_file)):
             # A bad path shows now, and no earlier run's report is left to be taken for this one's.
             path.parent.mkdir(parents=True, exist_ok=True)

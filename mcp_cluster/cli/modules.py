@@ -6,7 +6,8 @@ from importlib import import_module
 from pathlib import Path
 
 from mcp_cluster.app import Mcp, McpApp
-from mcp_cluster.settings import MEMORY_URL, ConfigurationError, Settings
+from mcp_cluster.settings import ConfigurationError, Settings
+from mcp_cluster.worker.asgi import AsgiApp
 
 
 def load_app(target: str) -> McpApp:
@@ -31,6 +32,11 @@ def load_app(target: str) -> McpApp:
         raise
     if attribute and not hasattr(module, attribute):
         raise ConfigurationError(f"The module {name} has no {attribute!r}.")
+    if attribute and not isinstance(getattr(module, attribute), McpApp | AsgiApp):
+        raise ConfigurationError(
+            f"{target} is not an McpApp. Run an application that mounts Mcp.asgi() with uvicorn, or leave out "
+            f":{attribute} to serve only what it registers."
+        )
     candidates = [vars(module).get(attribute), Mcp, *vars(module).values()]
     for app in candidates:
         if isinstance(app, McpApp) and app._catalogs:
@@ -46,10 +52,8 @@ def _import_root(path: Path, *, near: bool) -> Path:
     return next((each for each in path.parents if not (each / "__init__.py").exists()), path.parent)
 
 
-def default_to_memory_bus() -> None:
-    """For commands that run exactly one process.
-
-    Set in the environment, it would win over a URL that the module loads as it is imported.
-    """
-    Settings.model_fields["redis_url"].default = MEMORY_URL
+def fall_back_to(**settings: str) -> None:
+    """Change defaults. Set in the environment, they would win over what the module loads as it is imported."""
+    for name, value in settings.items():
+        Settings.model_fields[name].default = value
     Settings.model_rebuild(force=True)

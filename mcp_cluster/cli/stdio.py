@@ -4,7 +4,7 @@ import click
 import uvloop
 
 from mcp_cluster.cli.logs import configure_logging
-from mcp_cluster.cli.modules import default_to_memory_bus, load_app
+from mcp_cluster.cli.modules import fall_back_to, load_app
 from mcp_cluster.settings import MEMORY_URL, ConfigurationError
 from mcp_cluster.transport.stdio import Stdio, claim_standard_streams
 from mcp_cluster.worker.worker import Worker
@@ -21,7 +21,7 @@ def stdio(module: str, name: str) -> None:
     MODULE registers the server with Mcp.local(NAME, ...). With MCP_REDIS_URL, its listeners hear the cluster's events.
     """
     streams = claim_standard_streams()  # before the module can print
-    default_to_memory_bus()
+    fall_back_to(redis_url=MEMORY_URL)
     app = load_app(module)
     configure_logging(app.settings)
     if name not in app._local:

@@ -19,7 +19,7 @@ from mcp_cluster.dispatch.failure import sanitised
 from mcp_cluster.events.publisher import Publisher
 from mcp_cluster.protocol import jsonrpc
 from mcp_cluster.protocol.errors import Refusal
-from mcp_cluster.settings import MEMORY_URL, ConfigurationError, Settings
+from mcp_cluster.settings import MEMORY_URL, NO_SECRET_KEY, ConfigurationError, Settings
 from mcp_cluster.transport.auth import Authenticator, AuthPolicy
 from mcp_cluster.transport.endpoint import Endpoint
 from mcp_cluster.transport.legacy.http import LegacyHttp
@@ -136,10 +136,7 @@ class AsgiApp:
         if not self._servers:
             raise ConfigurationError('No server is registered. Call Mcp.web("/mcp", YourServer) first.')
         if settings.secret_key is None and settings.redis_url != MEMORY_URL:
-            raise ConfigurationError(
-                "MCP_SECRET_KEY is not set, so one worker could not read another's cursors. Make a key with "
-                "`mcp-cluster key`, and give the same one to every worker."
-            )
+            raise ConfigurationError(NO_SECRET_KEY)
         catalogs = list({each.catalog: None for each in self._servers.values()})
         worker = Worker(settings, catalogs, self._publisher, http=True)
         if settings.metrics_port:

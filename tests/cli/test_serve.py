@@ -63,6 +63,7 @@ def test_with_no_redis_installed_one_worker_uses_memory_and_says_so():
         ("tests.apps.shop", {"MCP_REDIS_URL": "redis://127.0.0.1:1"}, "mcp-cluster key"),
         ("tests.apps.shop", {"MCP_SECRET_KEY": "changeme"}, "mcp-cluster key"),
         ("tests.apps.shop", {"MCP_SECRET_KEY": "ab" * 32}, "too weak"),
+        ("tests.apps.shop:ShopServer", {}, "not an McpApp"),
         ("tests.apps.nothing", {}, "no module 'tests.apps.nothing'"),
         ("tests/support/waiting.py", {}, "registers no server"),
     ],
@@ -103,3 +104,38 @@ def test_it_raises_its_open_file_limit():
         [worker] = psutil.Process(serve.pid).children()
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         assert worker.rlimit(psutil.RLIMIT_NOFILE) == (hard, hard)
+
+
+OWN_SETTINGS = """
+import os
+from mcp_cluster import McpApp
+from tests.apps.shop import ShopServer
+{}
+app.web("/mcp", ShopServer)
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "fix"),
+    [
+        ("app = McpApp(redis_url='memory://')", "cannot join several workers"),
+        ("app = McpApp(redis_url='redis://127.0.0.1:1')", "mcp-cluster key"),
+    ],
+)
+def test_the_applications_own_settings_are_checked_too(setup, fix, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_SETTINGS.format(setup))
+    done = run_cli("serve", f"{tmp_path}/own.py:app", "--workers", "2", "--port", "0")
+    assert fix in done.stderr
+
+
+def test_a_url_that_the_module_loads_wins_over_the_private_redis(shop, tmp_path):
+    setup = f"os.environ.update({shop.env!r} | os.environ); app = McpApp()"
+    (tmp_path / "own.py").write_text(OWN_SETTINGS.format(setup))
+    serve = LocalWorker(f"{tmp_path}/own.py:app", os.environ, ROOT).waitUntilReady()
+    try:
+        assert "private Redis" not in serve.output
+        with Stream(serve.url, "orders://own") as stream:
+            shop.mcp.blocking.resourceUpdated("Shop", "orders://own")
+            assert stream.next_uri() == "orders://own"
+    finally:
+        serve.stop()

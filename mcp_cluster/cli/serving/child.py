@@ -17,7 +17,8 @@ import uvloop
 from mcp_cluster.app import McpApp
 from mcp_cluster.catalog.faults import CompileError
 from mcp_cluster.cli.logs import configure_logging
-from mcp_cluster.cli.modules import load_app
+from mcp_cluster.cli.modules import fall_back_to, load_app
+from mcp_cluster.cli.serving.fallback import Fallback
 from mcp_cluster.settings import ConfigurationError
 from mcp_cluster.transport.server import HttpServer
 
@@ -32,7 +33,7 @@ def _stop_with(supervisor: socket.socket, patience: float) -> None:
     os._exit(1)
 
 
-async def _serve(app: McpApp, listening: socket.socket, supervisor: socket.socket) -> None:
+async def _serve(app: McpApp, listening: socket.socket, supervisor: socket.socket, on_fallback: bool) -> None:
     asgi = app.asgi()
     server = HttpServer(asgi, app.settings)
 
@@ -48,7 +49,8 @@ async def _serve(app: McpApp, listening: socket.socket, supervisor: socket.socke
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
-        _report(supervisor, servers={path: each.catalog.name for path, each in app._web.items()})
+        servers = {path: each.catalog.name for path, each in app._web.items()}
+        _report(supervisor, servers=servers, on_fallback=on_fallback)
         await server.serve([listening])
 
 
@@ -66,11 +68,15 @@ def main(module: str, *descriptors: str) -> None:
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     try:
+        fallback = Fallback.receive()
+        fall_back_to(redis_url=fallback.redis_url, secret_key=fallback.secret_key)
         app = load_app(module)
+        if on_fallback := fallback.is_taken_by(app.settings):
+            os.environ["MCP_REDIS_URL"] = fallback.redis_url  # for jobs that a handler starts
         configure_logging(app.settings)
         patience = app.settings.drain_delay + app.settings.drain_timeout + 2
         threading.Thread(target=_stop_with, args=(supervisor, patience), daemon=True).start()
-        uvloop.run(_serve(app, listening, supervisor))
+        uvloop.run(_serve(app, listening, supervisor, on_fallback))
     except Exception as error:
         if _reported.is_set():
             raise

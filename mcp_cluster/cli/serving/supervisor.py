@@ -75,7 +75,7 @@ class Supervisor:
         self._leaving: list[Child] = []
         self._signals = 0
 
-    def run(self, announce: Callable[[dict[str, str]], None]) -> None:
+    def run(self, announce: Callable[[dict[str, str], bool], None]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
                 signal.signal(number, self._on_signal)
@@ -109,7 +109,7 @@ class Supervisor:
             if "error" in child.report and child in self._serving:
                 log.error("A worker could not start.", extra={"exception": child.report["error"]})
 
-    def _settle_start(self, announce: Callable[[dict[str, str]], None]) -> None:
+    def _settle_start(self, announce: Callable[[dict[str, str], bool], None]) -> None:
         if self._signals or not self._starting:
             return
         if error := next((child.report["error"] for child in self._starting if "error" in child.report), None):
@@ -121,7 +121,7 @@ class Supervisor:
         elif all(child.report for child in self._starting):
             self._dismiss(self._serving)
             self._serving, self._starting = self._starting, []
-            announce(self._serving[0].report["servers"])
+            announce(self._serving[0].report["servers"], self._serving[0].report["on_fallback"])
 
     def _replace_the_dead(self) -> None:
         if self._redis and not self._signals:

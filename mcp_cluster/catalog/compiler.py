@@ -4,7 +4,6 @@ import inspect
 import re
 import typing
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -21,7 +20,6 @@ from mcp_cluster.declare.metadata import CacheHint
 from mcp_cluster.declare.naming import name_of
 from mcp_cluster.protocol.jsonrpc import Json
 from mcp_cluster.protocol.template import Template
-from mcp_cluster.protocol.uri import UriError
 
 C = TypeVar("C", bound=Described)
 E = TypeVar("E")
@@ -52,10 +50,9 @@ def compile_server(server: type[Server]) -> Catalog:
 
 
 def _template_serving(router: Router[ResourceEntry], uri: str) -> type | None:
-    with suppress(UriError):
-        if (found := router.resolve(uri)) and found[0].template:
-            return found[0].cls
-    return None
+    """An unsafe value raises, since no read would accept it."""
+    found = router.resolve(uri)
+    return found[0].cls if found and found[0].template else None
 
 
 def _by_key(entries: dict[str, E]) -> Mapping[str, E]:
@@ -135,8 +132,14 @@ class _Compiler:
             self._faults.add(cls, "needs a handle method.")
         # Hooks also run for lists, where there are no values.
         names = (*offer.always, *offer.sometimes)
-        for_hooks = Offer(sometimes=names, lists=offer.lists)
+        for_hooks = Offer(sometimes=names, lists=offer.lists, defaults_suffice=False)
         hooks = tuple(filter(None, (plan(cls, hook, for_hooks) for hook in ("shouldRegister", "authorize"))))
+        conversions = {name: converter for _, name, converter in (handle.values if handle else ()) if converter}
+        for hook in hooks:
+            for _, name, converter in hook.values:
+                # A hook that denies "7" would let "07" through to a handler that reads both as 7.
+                if conversions.get(name, converter) != converter:
+                    self._faults.add(cls, f"{hook.name} must convert {name!r} as handle does. Use the same Annotated.")
         constructor = self._injector.plan_constructor(cls)
         providers = [provider for each in (*hooks, constructor) if each for _, provider in each.services]
         listing = self._listing(cls, fields)

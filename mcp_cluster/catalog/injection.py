@@ -3,7 +3,7 @@
 1. A type that the server provides gets that service, so no client value can take its place.
 2. `McpRequest` gets the request.
 3. The name of a URI variable, a prompt argument or a value that the runtime gives gets that value.
-4. Anything else needs a default.
+4. Anything else needs a default, and is a fault in an access hook.
 """
 
 import inspect
@@ -11,7 +11,6 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -35,6 +34,8 @@ class Offer:
     lists: Collection[str] = ()
     given: Mapping[str, Any] = field(default_factory=dict)
     """Values made by the runtime, each with a type that also asks for it, or None."""
+    defaults_suffice: bool = True
+    """Not in a hook: one that misspells a variable would always get its default, and so let everybody in."""
 
 
 @dataclass(slots=True, eq=False)
@@ -61,7 +62,6 @@ class Plan:
 class Provider:
     service: Service
     make: Callable[..., Any]
-    """The factory. A generator has become a context manager."""
     plan: Plan
 
     @property
@@ -84,18 +84,6 @@ def style_of(function: Callable[..., Any]) -> Style:
     if any(map(inspect.iscoroutinefunction, layers)):
         return "coroutine"
     return "generator" if any(map(inspect.isgeneratorfunction, layers)) else "function"
-
-
-def _as_context_manager(factory: Callable[..., Any]) -> Callable[..., Any]:
-    """A decorator may have made it one already, and only its result shows that."""
-
-    def make(**arguments: Any) -> Any:
-        made = factory(**arguments)
-        if inspect.isasyncgen(made):
-            return asynccontextmanager(lambda: made)()
-        return contextmanager(lambda: made)() if inspect.isgenerator(made) else made
-
-    return make
 
 
 class Injector:
@@ -153,8 +141,6 @@ class Injector:
             self._planning.pop()
             if service.scope == "worker" and (plan.request or any(p.per_request for _, p in plan.services)):
                 self._faults.add(provides, "outlives the request that it asks for. Give it scope='request'.")
-            if plan.style in ("generator", "async generator"):
-                make = _as_context_manager(make)
             self.providers[provides] = Provider(service, make, plan)
         return self.providers[provides]
 
@@ -210,7 +196,7 @@ class Injector:
                 raise ValueError(f"may be absent there. Give it a default: `{name}: str | None = None`.")
         elif name == "request" and kind is _EMPTY:
             plan.request.append(name)
-        elif parameter.default is _EMPTY:
+        elif parameter.default is _EMPTY or not offer.defaults_suffice:
             names = ", ".join([*offer.always, *offer.sometimes, *offer.given]) or "there are none here"
             raise ValueError(
                 f"has no source. Use the name of a value ({names}), annotate it as McpRequest, or add its type to "

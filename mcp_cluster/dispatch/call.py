@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import inspect
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -120,23 +120,32 @@ class Call:
 
     async def make(self, provider: Provider) -> Any:
         make = partial(provider.make, **await self._bind(provider.plan, self._request, {}))
-        style = provider.plan.style
-        if style == "coroutine":
-            return await make()
-        if style == "function":
-            made = make() if self.may_block or isinstance(provider.make, type) else await self.in_thread(make)
-            return await made if inspect.iscoroutine(made) else made
+        if isinstance(provider.make, type):
+            return make()
+        made = await self.in_thread(make) if provider.plan.style == "function" and not self.may_block else make()
+        if inspect.iscoroutine(made):
+            return await made
+        # A lambda or a decorator hides a generator, so only the result shows it.
+        if inspect.isasyncgen(made):
+            return await self._enter(asynccontextmanager(lambda: made)())
+        if inspect.isgenerator(made):
+            return await self._enter(contextmanager(lambda: made)())
+        is_decorated_generator = type(made).__module__ == "contextlib" and hasattr(made, "gen")
+        return await self._enter(made) if is_decorated_generator or "generator" in provider.plan.style else made
+
+    async def _enter(self, manager: Any) -> Any:
         stack = self.stack or self._open_stack()
-        manager = make()
+        is_async = hasattr(manager, "__aenter__")
+        context = contextvars.copy_context()
 
         async def leave(*outcome: Any) -> None:
             """Gives None, since one service that swallows an error must not make the others commit."""
-            if style == "async generator":
+            if is_async:
                 await manager.__aexit__(*outcome)
             elif self.may_block:
                 manager.__exit__(*outcome)
             else:
-                await asyncio.shield(self.in_thread(partial(manager.__exit__, *outcome)))
+                await asyncio.shield(self.in_thread(partial(context.run, manager.__exit__, *outcome)))
 
         def enter() -> Any:
             # Registered from the thread, so that a request cancelled meanwhile still cleans up.
@@ -144,10 +153,16 @@ class Call:
             stack.push_async_exit(leave)
             return service
 
-        if style == "generator":
-            return enter() if self.may_block else await self.in_thread(enter)
-        service = await manager.__aenter__()
-        stack.push_async_exit(leave)
+        if is_async:
+            service = await manager.__aenter__()
+            stack.push_async_exit(leave)
+        elif self.may_block:
+            service = enter()
+        else:
+            service = await self.in_thread(partial(context.run, enter))
+            # What the generator has set, such as an open batch, holds for the handler as an async one's would.
+            for variable, value in context.items():
+                variable.set(value)
         return service
 
     def _open_stack(self) -> AsyncExitStack:

@@ -47,21 +47,22 @@ class Members:
         members = describe.sequence("The result of members", members)[:limit]
         keys, listings = [], []
         questions: list[tuple[Entry, McpRequest]] = []
+        self._check(members, after)
         for member in members:
-            self._check(member, after)
             try:
                 uri = self._uri_for(member.variables)
                 found = self._catalog.identify(uri)
                 if found and found[0] is not entry and found[0].template:
                     raise ValueError(f"{found[0].cls.__name__} serves {quoted(uri)}.")
+                listing = self._listing(member, uri)
             except (ValueError, BadValue) as fault:
                 # One odd row in the store must not take the whole list down.
                 if self._warnings.allows(None):
-                    log.warning("%s leaves out a member that could not be read: %s", entry.cls.__name__, fault)
+                    log.warning("%s leaves out the member %s: %s", entry.cls.__name__, quoted(member.key), fault)
                 continue
             if found and found[0] is entry:
                 keys.append(member.key)
-                listings.append(self._listing(member, uri))
+                listings.append(listing)
                 if entry.hooks:
                     questions.append((entry, request._about(uri, found[1])))
         if entry.hooks:
@@ -70,13 +71,22 @@ class Members:
         # Only an empty page is the end: a store may give fewer rows than were asked for.
         return Rows(keys, listings, members[-1].key if members else None)
 
-    def _check(self, member: ResourceMember, after: Any) -> None:
-        if not (isinstance(member, ResourceMember) and isinstance(member.key, (str, int))):
-            raise TypeError(f"Each row must be a ResourceMember whose key is a string or an integer, not {member!r}.")
-        if not self._required <= member.variables.keys() <= self._variables:
-            raise ValueError(f"A member of {self.name} needs that template's variables, not {[*member.variables]}.")
-        if member.key == after:
-            raise ValueError(f"{self._entry.cls.__name__}.members must give only the rows after the key `after`.")
+    def _check(self, members: list[ResourceMember], after: Any) -> None:
+        for member in members:
+            if not (isinstance(member, ResourceMember) and isinstance(member.key, (str, int))):
+                raise TypeError(
+                    f"Each row must be a ResourceMember whose key is a string or an integer, not {member!r}."
+                )
+            if not self._required <= member.variables.keys() <= self._variables:
+                raise ValueError(f"A member of {self.name} needs that template's variables, not {[*member.variables]}.")
+        keys: list[Any] = ([] if after is None else [after]) + [member.key for member in members]
+        # The order of strings is the store's own affair, so only a repeat among them shows a fault.
+        in_order = any(isinstance(key, str) for key in keys) or sorted(keys) in (keys, keys[::-1])
+        if not in_order or len(set(keys)) < len(keys):
+            raise ValueError(
+                f"{self._entry.cls.__name__}.members must give only the rows after the key `after`, each once and in "
+                "key order. Otherwise a walk would skip or repeat some."
+            )
 
     def _listing(self, member: ResourceMember, uri: str) -> bytes:
         listing = {"uri": uri, "name": uri, **self._inherited}

@@ -84,6 +84,8 @@ RESOURCE_FAULTS = [
     ({"uri_template": "r://q{?id}", "handle": taking(str)}, "`id: str | None = None`"),
     ({"uri_template": "r://l/{id*}", "handle": taking(str)}, "arrives as list[str]"),
     ({"authorize": taking(str)}, "`id: str | None = None`"),
+    ({"authorize": lambda self, di=None: True}, "has no source"),
+    ({"handle": taking(Annotated[int, int]), "authorize": lambda self, id=None: True}, "convert 'id' as handle does"),
     ({"authorize": yielding}, "must return its result"),
     ({"authorize": False}, "must be a method"),
     ({"authorise": lambda self: False}, "Rename it to authorize"),
@@ -201,3 +203,12 @@ def test_compiling_makes_no_instance_or_service():
 
     catalog = compile_server(server(resource("r://a", __init__=refuse), services=[Service(Store, refuse)]))
     assert list(catalog.resources) == ["r://a"]
+
+
+@pytest.mark.parametrize("value", ["..", "/x", "a/../b"])
+def test_uri_for_refuses_a_value_that_a_read_would(value):
+    guarded, open_to_all = resource("a://x/{id}"), resource("b://x/{id}", "Open", allow_unsafe_paths=True)
+    compile_server(server(guarded, open_to_all))
+    with pytest.raises(ValueError, match="Unsafe"):
+        guarded.uriFor(id=value)
+    assert open_to_all.uriFor(id=value).startswith("b://x/")

@@ -193,13 +193,22 @@ async def test_a_row_that_could_not_be_read_is_left_out_with_a_warning(caplog):
     rows = table(["", "../up", "7.json", "index", "ok"])
     async with serving(rows, resource("rows://{id}.json", "Json"), resource("rows://index", "Index")) as client:
         assert uris(await client.listResources()) == ["rows://index", "rows://ok"]
-    assert caplog.text.count("Rows leaves out a member") == 1
+    assert caplog.text.count("Rows leaves out the member") == 1
+
+
+async def test_a_row_with_bad_metadata_is_left_out_and_named(caplog):
+    rows = [ResourceMember(1, {"id": 1}, mime_type="pdf"), ResourceMember(2, {"id": 2})]
+    async with serving(resource("rows://{id}", members=lambda self, after, limit: rows[after or 0 :])) as client:
+        assert uris(await client.listResources()) == ["rows://2"]
+    assert "leaves out the member 1: mime_type" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("rows", "logged"),
     [
         ([ResourceMember(1, {"id": 1})], "only the rows after"),
+        ([ResourceMember(key, {"id": key}) for key in (5, 1, 9)], "in key order"),
+        ([ResourceMember(key, {"id": key}) for key in "aba"], "each once"),
         ([ResourceMember(1, {"di": 1})], "needs that template's variables"),
         ([ResourceMember(1.5, {"id": 1})], "a string or an integer"),
         ([{"id": 1}], "a ResourceMember"),

@@ -141,6 +141,10 @@ def generator():
         contextmanager(generator),
         decorated(async_generator),
         decorated(generator),
+        lambda: generator(),
+        lambda: async_generator(),
+        lambda: contextmanager(generator)(),
+        lambda: asynccontextmanager(async_generator)(),
     ],
 )
 async def test_any_kind_of_factory_gives_the_service_itself(factory, scope):
@@ -420,3 +424,22 @@ async def test_no_client_value_replaces_a_service_or_the_request():
         result = await client.getPrompt("ask", {"pool": "a", "request": "b"})
         assert result["messages"][0]["content"]["text"] == "pool prompts/get kept {}"
         assert (await refusal(client.getPrompt("ask", {"secret": "mine"}))).code == -32602
+
+
+async def test_a_batch_opened_in_a_def_service_publishes_after_its_commit():
+    app, log = McpApp(), []
+
+    def transaction():
+        with app.batch():
+            yield Session()
+            log.append("commit")
+
+    def handle(self, session: Session):
+        app.blocking.resourceUpdated(declared, "r://a")
+        return "changed"
+
+    declared = server(resource("r://a", handle=handle), services=[Service(Session, transaction, "request")])
+    async with CheckedClient(declared, app=app) as client:
+        app._publisher.bus.send = lambda channel, payloads: log.append("publish")
+        await client.readResource("r://a")
+    assert log == ["commit", "publish"]

@@ -51,8 +51,7 @@ class Batch:
 
     async def __aexit__(self, kind: object, *_: object) -> None:
         if sends := [self._publisher().publish(*each) for each in self._close(kind).items()]:
-            # The block has committed, so a cancellation must not stop these before they start.
-            _raise_first(await asyncio.shield(asyncio.gather(*sends, return_exceptions=True)))
+            _raise_first(await asyncio.gather(*sends, return_exceptions=True))
 
     def _open_batches(self) -> "list[Batch]":
         return [batch for batch in (*self._outer, self) if batch._changes is not None and batch._pid == os.getpid()]
@@ -64,7 +63,14 @@ class Batch:
         return self._changes is not None
 
     def _close(self, failure: object) -> dict[str, list[Change]]:
+        current = self._current.get()
+        in_effect = current is not None and self in (current, *current._outer)
         gathered, self._changes = self._changes, None
+        if not (gathered or failure or in_effect):
+            raise RuntimeError(
+                "This batch was opened in a context of its own, as a `def` dependency of FastAPI is, so it held "
+                "nothing back. Open it in an `async def`, or in the code that publishes."
+            )
         by_channel: dict[str, list[Change]] = {}
         if gathered and not failure:
             for channel, change in gathered.copy():

@@ -5,18 +5,23 @@ itself. Async callers leave it to the lane's thread, so no connection is ever ti
 """
 
 import asyncio
+import atexit
+import logging
 import os
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
+from typing import Any
 
 from mcp_cluster.events import change
 from mcp_cluster.events.bus import Bus
 from mcp_cluster.events.change import Change
 from mcp_cluster.events.errors import BusUnavailableError, PublishError, UnknownServerError
 from mcp_cluster.events.revocation import store_revocations
+
+log = logging.getLogger("mcp_cluster.bus")
 
 # After Redis loses its data, live workers register again well within this time.
 _REGISTRATION_WAIT = 3.0
@@ -33,6 +38,10 @@ class _Ticket:
         self.done = False
         self.error: Exception | None = None
         self.future: asyncio.Future[None] | None = None
+
+    async def outcome(self, future: asyncio.Future[None]) -> None:
+        await future
+        self.raise_error()
 
     def raise_error(self) -> None:
         if self.error is not None:
@@ -75,6 +84,11 @@ class _Lane:
             else:
                 threading.Thread(target=self._serve, name="mcp-publish", daemon=True).start()
                 self._has_thread = True
+
+    def wait_for_background(self) -> None:
+        """Each ticket's deadline bounds the wait."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._has_thread or not (self._queued or self._sending))
 
     def _serve(self) -> None:
         with self._changed:
@@ -126,6 +140,8 @@ class _Lane:
             ticket.done = True
             self._unknown_since.pop(ticket, None)
             if ticket.future is not None:
+                if error and ticket.future.cancelled():
+                    log.error("A publish failed after its caller was cancelled: %s", error)
                 waiting.setdefault(ticket.future.get_loop(), []).append(ticket.future)
         for loop, futures in waiting.items():
             with suppress(RuntimeError):  # the loop has closed
@@ -144,13 +160,12 @@ class Publisher:
         self._lane(channel).send(ticket)
         ticket.raise_error()
 
-    async def publish(self, channel: str, changes: Sequence[Change]) -> None:
-        """The change is sent even if the caller is cancelled: its data has been committed by now."""
+    def publish(self, channel: str, changes: Sequence[Change]) -> Coroutine[Any, Any, None]:
+        """Queued at once, and sent even if the caller is cancelled or exits: its data has been committed by now."""
         ticket = _Ticket(changes, self._timeout)
         ticket.future = asyncio.get_running_loop().create_future()
         self._lane(channel).send_in_background(ticket)
-        await ticket.future
-        ticket.raise_error()
+        return ticket.outcome(ticket.future)
 
     def _lane(self, channel: str) -> _Lane:
         return self._lanes.get(channel) or self._lanes.setdefault(channel, _Lane(self.bus, channel))
@@ -162,6 +177,13 @@ _publishers: weakref.WeakSet[Publisher] = weakref.WeakSet()
 def _forget_the_parents_lanes() -> None:
     for publisher in _publishers:
         publisher._lanes = {}
+
+
+@atexit.register
+def _finish_sending() -> None:
+    for publisher in list(_publishers):
+        for lane in list(publisher._lanes.values()):
+            lane.wait_for_background()
 
 
 os.register_at_fork(after_in_child=_forget_the_parents_lanes)

@@ -322,3 +322,28 @@ def test_a_forked_child_publishes_at_once_and_ends_the_block_if_its_parent_does_
     with Stream(shop.urls[0], *uris, "orders://dropped", MARKER) as stream:
         run_python(FORKS, shop.env)
         assert heard(shop, stream) == uris
+
+
+def test_a_batch_that_could_hold_nothing_back_says_so(app):
+    batch = app.batch()
+    contextvars.copy_context().run(batch.__enter__)
+    with pytest.raises(RuntimeError, match="held nothing back"):
+        contextvars.copy_context().run(batch.__exit__, None)
+
+
+def test_a_batch_that_ends_as_its_process_is_interrupted_is_still_sent(shop):
+    code = """
+import asyncio, contextlib, signal
+from mcp_cluster import Mcp
+
+async def main():
+    async with Mcp.batch():
+        await Mcp.resourceUpdated("Shop", "orders://interrupted")
+        signal.raise_signal(signal.SIGINT)
+
+with contextlib.suppress(KeyboardInterrupt):
+    asyncio.run(main())
+"""
+    with Stream(shop.urls[0], "orders://interrupted") as stream:
+        run_python(code, shop.env)
+        assert stream.next_uri() == "orders://interrupted"

@@ -10,7 +10,7 @@ from mcp_cluster import (
     Identity,
     InputRequest,
     InputRequiredResult,
-    Mcp,
+    McpApp,
     McpRequest,
     McpResponse,
     Prompt,
@@ -135,6 +135,7 @@ async def verify(token):
     return Identity(token)
 
 
-Mcp.web("/mcp", DeskServer, auth=verify, allow_anonymous=True)
-Mcp.web("/other", OtherServer, auth=verify, allow_anonymous=True)
-Mcp.local("desk", DeskServer)
+mcp = McpApp()  # Tests import this module beside others, so it leaves the default instance alone.
+mcp.web("/mcp", DeskServer, auth=verify, allow_anonymous=True)
+mcp.web("/other", OtherServer, auth=verify, allow_anonymous=True)
+mcp.local("desk", DeskServer)

@@ -53,7 +53,9 @@ def explain(error: Exception, address: Address, url: RedisUrl) -> PublishError:
     for kind, phrases, cause in _REFUSALS:
         if isinstance(error, kind) or any(phrase in str(error) for phrase in phrases):
             return BusRefusedError(f"{where} {_ON_A_SENTINEL.get(cause, cause) if on_sentinel else cause}. ({detail})")
-    return BusUnavailableError(f"{where} is unavailable. ({type(error).__name__}: {detail}){_tls_hint(detail, url)}")
+    # A link that has been working raises the system's errors instead.
+    hint = _tls_hint(detail, url) if isinstance(error, exceptions.ConnectionError) else ""
+    return BusUnavailableError(f"{where} is unavailable. ({type(error).__name__}: {detail}){hint}")
 
 
 def _tls_hint(detail: str, url: RedisUrl) -> str:

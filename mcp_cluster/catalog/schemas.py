@@ -1,7 +1,7 @@
 """A tool's input and output: their JSON Schemas, and the checks that hold values to them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -13,6 +13,7 @@ from mcp_cluster.protocol.jsonrpc import Json
 
 _HEADER_KEYWORD = "x-mcp-header"
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_QUICK_BYTES = 2048
 _FAULTS_SHOWN = 10
 _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _DATA = ("const", "default", "enum", "examples")
@@ -67,7 +68,23 @@ def _validator_for(attribute: str, schema: Json) -> Any:
                     f"{attribute} refers to {target!r}, which it does not hold. Nothing is fetched: add it to $defs."
                 )
                 raise ValueError(fault) from None
-    return dialect(schema, registry=registry)
+
+    def unique_items(validator: Any, wanted: bool, value: Any, schema: Json) -> Iterator[Exception]:
+        """The library compares every pair, so a few kilobytes could hold the worker for seconds."""
+        if wanted and isinstance(value, list) and len(set(map(_identity, value))) < len(value):
+            yield jsonschema.ValidationError("has non-unique elements")
+
+    # With `$schema` in it, a reference to the root would go back to the library's own class.
+    own = {key: value for key, value in schema.items() if key != "$schema"}
+    return jsonschema.validators.extend(dialect, {"uniqueItems": unique_items})(own, registry=registry)  # type: ignore[no-untyped-call]
+
+
+def _identity(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _identity(each)) for key, each in value.items())
+    if isinstance(value, list):
+        return tuple(map(_identity, value))
+    return isinstance(value, bool), value
 
 
 def _with_root_type(schema: Json) -> Json:
@@ -110,6 +127,10 @@ class InputShape(_Shape):
             raise ValueError("the input must be an object. Use a model, a dataclass, or a schema of type 'object'.")
         self.mirrored = self._find_mirrored(self.schema)
         """The path in the arguments that each HTTP header repeats."""
+
+    def is_slow_for(self, arguments: Json) -> bool:
+        """Explicit schemas are checked in pure Python."""
+        return self._validator is not None and len(orjson.dumps(arguments)) > _QUICK_BYTES
 
     def load(self, arguments: Json) -> Any:
         self._check(arguments)

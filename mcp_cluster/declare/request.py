@@ -41,6 +41,11 @@ class Caller:
     def address(self) -> str:
         return ""
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """What limits count by: the subject, or else the address."""
+        return (self.subject, "") if self.identity else ("", self.address)
+
     @cached_property
     def headers(self) -> Mapping[str, str]:
         return {name.decode("latin-1"): value.decode("latin-1") for name, value in self.raw_headers}

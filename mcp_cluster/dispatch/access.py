@@ -1,5 +1,6 @@
 """The one access decision. Lists, reads, prompts, tools, completions, listens and deliveries all come here."""
 
+import inspect
 import logging
 from collections.abc import Sequence
 
@@ -35,7 +36,11 @@ async def decide(call: Call, entry: Entry, request: McpRequest, hooks: Sequence[
             if verdict is False or verdict is None:
                 return False
             if verdict is not True:
-                raise TypeError(f"{hook.name} must return True or False, not {type(verdict).__name__}.")
+                hint = ""
+                if inspect.iscoroutine(verdict):
+                    verdict.close()
+                    hint = " Make it `async def`, or give its decorator functools.wraps."
+                raise TypeError(f"{hook.name} must return True or False, not {type(verdict).__name__}.{hint}")
     except (NotFound, BadValue):
         return False
     except BaseException as error:

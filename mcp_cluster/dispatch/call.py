@@ -14,9 +14,7 @@ from mcp_cluster.catalog.injection import Plan, Provider
 from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.pools import TaskPool, ThreadCall, ThreadPool
-
-cleaning_up: set[asyncio.Task[Any] | None] = set()
-"""A client's cancellation leaves these tasks alone, or it could cut a commit short. Their deadline still holds."""
+from mcp_cluster.events import commits
 
 
 class Runtime:
@@ -79,7 +77,8 @@ class Call:
         if plan.style != "function" or self.may_block:
             return method(**arguments)
         result = await self.in_thread(partial(method, **arguments))
-        return await result if inspect.isawaitable(result) else result
+        # Not for a hook, which also runs where nothing can be awaited, and must decide alike everywhere.
+        return await result if inspect.isawaitable(result) and plan not in entry.hooks else result
 
     def in_thread(self, function: Callable[[], Any]) -> Awaitable[Any]:
         self._thread = self._runtime.threads.start(function)
@@ -94,7 +93,7 @@ class Call:
             await stack.__aexit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
         self._shield.shield = True
-        cleaning_up.add(task := asyncio.current_task())
+        commits.protect(self)
         try:
             if self._thread and not self._thread.ended:
                 # The request was cancelled, but its thread still uses the services.
@@ -102,7 +101,7 @@ class Call:
             else:
                 await clean_up()
         finally:
-            cleaning_up.discard(task)
+            commits.release(self)
             self._shield.__exit__(None, None, None)
 
     async def _bind(self, plan: Plan, request: McpRequest | None, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class Gatekeeper:
 
 
 class AccessGate:
-    __slots__ = ("_asked_again", "_context", "_entry", "_head", "_keeper", "_request", "listener")
+    __slots__ = ("_asked_again", "_context", "_entry", "_head", "_is_trial", "_keeper", "_request", "listener")
 
     def __init__(self, keeper: Gatekeeper, listener: "Listener", head: bytes, entry: Entry, request: McpRequest):
         self._keeper = keeper
@@ -57,7 +57,7 @@ class AccessGate:
         self._head = head
         self._entry = entry
         self._request = request
-        self._asked_again = False
+        self._asked_again = self._is_trial = False
         # Each decision gets a copy: the listen request's context variables, and nothing that a hook has set.
         self._context = contextvars.copy_context()
 
@@ -76,6 +76,13 @@ class AccessGate:
             keeper.threads.submit(self._context.copy(), self._decide_in_thread, self._act, shares)
         else:
             keeper.runtime.tasks.submit(self._context.copy(), self._decide_on_loop)
+
+    def try_out(self) -> None:
+        """Decide once without notifying, and end the stream if it is denied."""
+        self._asked_again |= self in self._keeper.deciding
+        self._is_trial = True
+        if not self._asked_again:
+            self.ask()
 
     def _decide_in_thread(self) -> bool | None:
         if not self.is_wanted:
@@ -108,6 +115,12 @@ class AccessGate:
         asked_again, self._asked_again = self._asked_again, False
         if self._head not in self.listener.topics:
             return
+        if self._is_trial:
+            self._is_trial = False
+            if verdict is False:
+                self.listener.end("replaced")
+            if verdict is False or not asked_again:
+                return
         if verdict:
             # It is written after every change so far, so it answers later asks too.
             keeper.hub.offer(self.listener, self._head)

@@ -1,7 +1,8 @@
 """What reads, prompts and tools share: running a handler, passing on its progress, and asking for more input."""
 
+import contextvars
 import hashlib
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Generator, Mapping
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -74,9 +75,15 @@ class _Yielded(list[Any]):
     """A generator's items, as opposed to a list that is itself the value."""
 
 
-async def _stepped_in_threads(call: Call, generator: Iterator[Any]) -> AsyncIterator[Any]:
-    while (item := await call.in_thread(partial(next, generator, _END))) is not _END:
-        yield item
+async def _stepped_in_threads(call: Call, generator: Generator[Any, None, None]) -> AsyncIterator[Any]:
+    # One context for all steps, so that a batch that is opened before a `yield` still holds after it.
+    context = contextvars.copy_context()
+    while (item := await call.in_thread(partial(context.run, next, generator, _END))) is not _END:
+        try:
+            yield item
+        except GeneratorExit:
+            await call.in_thread(partial(context.run, generator.close))
+            raise
 
 
 async def _gather(generator: Any, request: McpRequest) -> _Yielded | InputRequiredResult:

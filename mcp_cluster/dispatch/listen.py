@@ -65,6 +65,17 @@ class Listen:
         if announce and head in listener.topics:
             streams.hub.touch(listener, head)
 
+    def vouch_for(self, listener: Listener, uri: str) -> None:
+        """End a stream that cannot carry a URI which another request was granted, so that its client opens a new one.
+
+        That request may have had a newer token, or reached a worker with a newer release.
+        """
+        subscription = listener.topics.get(listener.frames.head(UPDATED, {"uri": uri}))
+        if subscription is None:
+            listener.end("replaced")
+        elif isinstance(gate := subscription[1], AccessGate):
+            gate.try_out()
+
     def unfollow(self, listener: Listener, uri: str) -> None:
         if (head := listener.frames.head(UPDATED, {"uri": uri})) in listener.topics:
             self.site.shared.streams.hub.unsubscribe(listener, head)

@@ -18,7 +18,7 @@ class Buckets:
         if now > self._next_prune:
             self._next_prune = now + 10
             self._full_at = {key: at for key, at in self._full_at.items() if at > now}
-        key = (caller.subject, "") if caller.identity else ("", caller.address)
+        key = caller.key
         debt = max(self._full_at.get(key, 0.0) - now, 0.0) + cost
         if debt > depth + 1e-9:
             return int(debt - depth) + 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ class ServerReceiver:
         self._streams = site.shared.streams
         self._warnings = Throttle(60)
         self._resync_logs = Throttle(1)
+        self.lists_unchanged_since = time.time()
         self._resting = False
         self._owed: str | None = None
         self.other_kinds: dict[str, Callable[..., None]] = {SESSION: lambda *details: None}
@@ -53,11 +55,13 @@ class ServerReceiver:
             elif change[0] != LIST_CHANGED:
                 self.other_kinds[change[0]](*change[1:])
             elif server.list_changed:
+                self.lists_unchanged_since = time.time()
                 announce((site, change[1]), sent_at)
             else:
                 self._warn("list", "cannot announce list changes until it sets %s = True.", "list_changed")
 
     def resync(self, reason: str) -> None:
+        self.lists_unchanged_since = time.time()
         if self._resting:
             self._owed = self._owed or reason
             return

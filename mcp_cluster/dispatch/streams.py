@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Literal, Protocol
 
 from mcp_cluster.declare.request import Caller
+from mcp_cluster.dispatch.failure import Throttle
 from mcp_cluster.dispatch.gate import Gatekeeper
 from mcp_cluster.events.hub import Hub
 from mcp_cluster.events.mailbox import Mailbox
@@ -138,13 +139,14 @@ class Streams:
         self.stalled: dict[Listener, float] = {}
         self.now = time.monotonic()
         self.draining = False
+        self._reminders = Throttle(settings.bus_grace)
         self.bus_down_since: float | None = None
 
-    def check_room(self, caller: Caller) -> None:
+    def check_room(self, caller: Caller, can_end: bool = True) -> None:
         settings = self._settings
         if self.draining:
             raise retry_later(503, "This worker is shutting down. Listen again.")
-        if self._bus_is_lost():
+        if can_end and self._bus_is_lost():
             raise retry_later(503, "This worker has lost the event bus, so it could not notify you.", 5)
         if len(self.listeners) >= self.capacity:
             limit = settings.limit("max_listeners")
@@ -156,7 +158,7 @@ class Streams:
 
     def open(self, server: Hashable, caller: Caller, frames: ListenFrames, sink: Sink, first: bytes) -> Listener:
         """The caller subscribes the listener before it next awaits, so no event falls after the first bytes."""
-        self.check_room(caller)
+        self.check_room(caller, frames.can_end)
         listener = Listener(self, server, caller, frames, sink)
         self.listeners[listener] = None
         if caller.identity:
@@ -179,7 +181,7 @@ class Streams:
 
     async def end_all(self, reason: Reason, within: float) -> None:
         """Staggered, so that the clients do not all come back at the same moment."""
-        listeners = list(self.listeners)
+        listeners = [each for each in self.listeners if reason == "shutdown" or each.frames.can_end]
         duration = min(within, len(listeners) / _ENDINGS_A_SECOND)
         start = time.monotonic()
         undecided: list[Listener] = []
@@ -222,10 +224,17 @@ class Streams:
             for listener in [listener for listener, since in self.stalled.items() if since < overdue]:
                 listener.drop("write-timeout")
             self.gatekeeper.sweep()
-            if self._bus_is_lost() and (count := sum(not listener.ended for listener in self.listeners)):
-                grace = self._settings.limit("bus_grace")
-                log.error("Ending %d streams: the bus is still down (%s).", count, grace, extra={"event": "gap"})
-                await self.end_all("bus-unavailable", within=2)
+            if self._bus_is_lost():
+                await self._give_up_on_the_bus()
+
+    async def _give_up_on_the_bus(self) -> None:
+        # Those that cannot be ended without losing their requests too are told to read again, time after time.
+        if self._reminders.allows(None):
+            self.hub.resync(each for each in self.listeners if not each.frames.can_end)
+        if count := sum(each.frames.can_end and not each.ended for each in self.listeners):
+            grace = self._settings.limit("bus_grace")
+            log.error("Ending %d streams: the bus is still down (%s).", count, grace, extra={"event": "gap"})
+            await self.end_all("bus-unavailable", within=2)
 
     def _bus_is_lost(self) -> bool:
         since = self.bus_down_since

@@ -9,16 +9,13 @@ from collections.abc import Callable
 from time import monotonic
 from types import TracebackType
 
-from mcp_cluster.dispatch.call import cleaning_up
+from mcp_cluster.events.commits import is_protected
 
 _TICK = 0.05
 
 
 class Interrupted(Exception):
     """The block under `watch` was cancelled by its deadline, or by `interrupt`."""
-
-    def __init__(self, watch: "Watch") -> None:
-        self.watch = watch
 
 
 class Watch:
@@ -43,10 +40,10 @@ class Watch:
         self._watchdog.watches.discard(self)
         self.on_slow = None
         if self._fired and self._task and not self._task.uncancel() and kind is asyncio.CancelledError:
-            raise Interrupted(self) from None
+            raise Interrupted from None
 
     def interrupt(self) -> None:
-        if self._task in cleaning_up and self.due > monotonic():
+        if self.due > monotonic() and is_protected(self._task):
             return
         if not self._fired and self._task and self in self._watchdog.watches:
             self._fired = True

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 
+from mcp_cluster.events import commits
 from mcp_cluster.events.change import Change
 from mcp_cluster.events.errors import PublishError
 from mcp_cluster.events.publisher import Publisher
@@ -36,6 +37,7 @@ class Batch:
             self._outer = outer._open_batches()
         # Never reset: a generator's block may end out of order or in another context, and a closed batch is inert.
         self._current.set(self)
+        commits.protect(self)
 
     def __exit__(self, kind: object, *_: object) -> None:
         failures = []
@@ -63,6 +65,7 @@ class Batch:
         return self._changes is not None
 
     def _close(self, failure: object) -> dict[str, list[Change]]:
+        commits.release(self)
         current = self._current.get()
         in_effect = current is not None and self in (current, *current._outer)
         gathered, self._changes = self._changes, None

@@ -29,9 +29,7 @@ _REVEAL = {hidden: delimiter for delimiter, hidden in _HIDE.items()}
 ESCAPED_SLASH = "/".translate(_HIDE)
 
 #: Matches a valid URI that is its own normal and decoded spelling, and has no query or fragment.
-is_plain = re.compile(
-    r"(?!https?://[^/A-Z]*+[A-Z])[a-z][a-z0-9+.\-]*+:[A-Za-z0-9._~\-:/\[\]@!$&'()*+,;=]*+"
-).fullmatch
+is_plain = re.compile(r"(?!https?://[^/A-Z]*+[A-Z])[a-z][a-z0-9+.\-]*+:[A-Za-z0-9._~\-:/\[\]@!$&'()*+,;=]*+").fullmatch
 
 
 class UriError(ValueError):

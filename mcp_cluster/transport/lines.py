@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from mcp_cluster.declare.request import Caller, Identity, McpRequest
-from mcp_cluster.dispatch.call import cleaning_up
 from mcp_cluster.dispatch.dispatcher import Dispatcher, check_meta, check_version
 from mcp_cluster.dispatch.listen import Listen
 from mcp_cluster.dispatch.streams import Listener
+from mcp_cluster.events.commits import is_protected
 from mcp_cluster.protocol import jsonrpc
 from mcp_cluster.protocol.errors import INVALID_REQUEST, McpError, Refusal, quoted
 from mcp_cluster.protocol.frames import LINES, ListenFrames
@@ -96,7 +96,7 @@ class LineConnection:
     def _cancel(self, id: RequestId) -> None:
         if jsonrpc.is_id(id):
             if task := self.requests.pop(id, None):
-                if task not in cleaning_up:
+                if not is_protected(task):
                     task.cancel()
             elif listener := self.listeners.get(id):
                 listener.lost()

@@ -131,11 +131,29 @@ class OtherServer(DeskServer):
     name = "Other"
 
 
+class Keyed(Resource):
+    uri = "desk://safe"
+
+    def authorize(self, request: McpRequest):
+        return "key" in request.identity.scopes
+
+    def handle(self):
+        return "Gold."
+
+
+class SafeServer(DeskServer):
+    name = "Safe"
+    resources = (Keyed, *([NoteResource] if os.environ.get("NEWER_RELEASE") else []))
+
+
 async def verify(token):
-    return Identity(token)
+    """After the name may come a scope. One that is a path withdraws the token once that file exists."""
+    subject, _, scope = token.partition("+")
+    return None if scope.startswith("/") and Path(scope).exists() else Identity(subject, scope)
 
 
 mcp = McpApp()  # Tests import this module beside others, so it leaves the default instance alone.
 mcp.web("/mcp", DeskServer, auth=verify, allow_anonymous=True)
 mcp.web("/other", OtherServer, auth=verify, allow_anonymous=True)
+mcp.web("/safe", SafeServer, auth=verify)
 mcp.local("desk", DeskServer)

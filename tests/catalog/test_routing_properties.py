@@ -28,9 +28,7 @@ TEMPLATES = [
         "r://{a:2}/{a}",
     ]
 ]
-TEXT = st.lists(st.sampled_from([*"ab1 /?#&=;,:@+%.-\\ú𝄞\n", "%41", "%2F"]), min_size=1, max_size=5).map(
-    "".join
-)
+TEXT = st.lists(st.sampled_from([*"ab1 /?#&=;,:@+%.-\\ú𝄞\n", "%41", "%2F"]), min_size=1, max_size=5).map("".join)
 
 
 @st.composite

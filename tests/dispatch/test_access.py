@@ -112,3 +112,19 @@ async def test_access_is_decided_again_at_each_delivery(hook, style):
         await kim.listResources()  # Its hooks queue behind the delivery's.
         await app.resourceUpdated(server, "open://end")
         assert (await withdrawn.next())["params"]["uri"] == "open://end"
+
+
+async def test_a_plain_hook_that_gives_a_coroutine_denies_everywhere_alike(caplog):
+    async def allow():
+        return True
+
+    class Wrapped(Answers, Resource):
+        uri = "vault://wrapped"
+
+        def authorize(self):
+            return allow()
+
+    async with Client(type("Vault", (Server,), {"resources": (Wrapped,)})) as client:
+        with pytest.raises(McpError, match="not found"):
+            await client.readResource(Wrapped.uri)
+    assert "functools.wraps" in caplog.text

@@ -9,7 +9,7 @@ from mcp_cluster.protocol.meta import LOG_LEVEL
 from tests.apps.desk import DiaryResource
 from tests.hosts.session import ANSWER, END, Session, await_uri, heard
 from tests.support.waiting import wait_until
-from tests.support.wire import Events, Reply, bearer, call, send
+from tests.support.wire import Events, Reply, Stream, bearer, call, send
 
 VERSIONS = ["2025-11-25", "2025-06-18"]
 ASKERS = [
@@ -218,6 +218,53 @@ def test_an_input_request_becomes_a_request_whose_answer_finds_the_worker(desk, 
         assert session.post(desk.urls[answered_on], id=question["id"], result=ANSWER).status == 202
         final = events.next()
         assert (final["id"], "Hello, Ada." in str(final["result"]), events.next()) == ("begun", True, None)
+
+
+@pytest.mark.parametrize("withdrawn_by", ["verifier", "endStreams"])
+def test_a_waiting_call_does_not_resume_under_a_withdrawn_token(desk, tmp_path, withdrawn_by):
+    url, user = desk.urls[0], f"waiting-{withdrawn_by}"
+    session = Session(url, user=f"{user}+{tmp_path}/withdrawn")
+    with session.begin(url, "tools/call", name="greet") as events, Stream(url, headers=bearer(user)) as other:
+        question = events.next()
+        if withdrawn_by == "verifier":
+            (tmp_path / "withdrawn").touch()
+        else:
+            desk.mcp.blocking.endStreams(user)
+            assert other.end_reason() == "revoked"
+        session.headers |= bearer(user)
+        assert session.post(url, id=question["id"], result=ANSWER).status == 202
+        assert events.next()["error"]["code"] == 401
+
+
+def test_a_stream_ends_when_only_a_newer_token_may_hear_a_subscription(desk):
+    a, b, _ = (f"{worker.origin}/safe" for worker in desk.workers)
+    session = Session(a, user="ada")
+    with session.stream(a) as old:
+        session.headers |= bearer("ada+key")
+        session.subscribe(b, "desk://safe")
+        assert old.next() is None
+    with session.stream(a) as new:
+        await_uri(new, "desk://safe")
+
+
+def test_a_stream_ends_when_only_a_newer_release_serves_a_subscription(desk):
+    older, newer = (f"{each.origin}/safe" for each in (desk.workers[0], desk.addWorker(env={"NEWER_RELEASE": "1"})))
+    try:
+        session = Session(older, user="ada")
+        with session.stream(older) as stream:
+            session.subscribe(newer, "notes://1")
+            assert stream.next() is None
+    finally:
+        desk.workers.pop().stop()
+
+
+def test_a_list_change_before_the_first_stream_is_announced_on_it(desk):
+    session = Session(desk.urls[0])
+    with Stream(desk.urls[1], lists=True) as witness:
+        desk.mcp.blocking.toolsChanged("Desk")
+        assert witness.next()
+    with session.stream(desk.urls[1]) as stream:
+        assert "notifications/tools/list_changed" in {stream.next()["method"] for _ in range(3)}
 
 
 def test_progress_keeps_rising_across_a_question(desk):

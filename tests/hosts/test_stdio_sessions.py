@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from tests.hosts.session import ANSWER
-from tests.support.processes import running
+from tests.support.processes import free_port, running
 from tests.support.schema import check_message
 
 VERSION = "2025-06-18"
@@ -42,3 +42,21 @@ def test_a_session_on_stdio_subscribes_unsubscribes_is_asked_and_cancels(desk):
         assert receive("tools/call")["id"] == "kept"
         process.stdin.close()
         assert process.stdout.read() == ""
+
+
+def test_a_session_on_stdio_outlives_an_outage_and_is_told_to_read_again():
+    command = [sys.executable, "-m", "mcp_cluster", "stdio", "tests.apps.desk", "desk"]
+    env = {"MCP_REDIS_URL": f"redis://127.0.0.1:{free_port()}", "MCP_BUS_GRACE": "0.01"}
+    with running(command, env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        messages = map(json.loads, process.stdout)
+
+        def call(id, method, **params):
+            message = {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
+            print(json.dumps(message), file=process.stdin, flush=True)
+            return next(each for each in messages if each.get("id") == id)["result"]
+
+        assert call(1, "initialize", protocolVersion=VERSION, capabilities={})
+        assert call(2, "resources/subscribe", uri="notes://1") == {}
+        for _ in range(2):
+            assert any(each["params"] == {"uri": "notes://1"} for each in messages)
+        assert call(3, "resources/read", uri="notes://1")["contents"]

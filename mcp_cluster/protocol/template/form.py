@@ -51,9 +51,7 @@ class Form:
         self._tail_length = len(segments[cut + 1 :])
 
         # Segments after the span are counted from the end.
-        placed = [
-            (at, segments[at]) for at in range(-self._tail_length, cut) if at < 0 or self.head[at] is None
-        ]
+        placed = [(at, segments[at]) for at in range(-self._tail_length, cut) if at < 0 or self.head[at] is None]
         self._whole = [(at, name) for at, segment in placed if (name := _alone(segment))]
         self._pieces = [(at, _piece(segment)) for at, segment in placed if not _alone(segment)]
         if len({name for _, name in self._whole}) < len(self._whole):

@@ -41,12 +41,7 @@ def invert(parts: Sequence[Part]) -> list[Form]:
         layout = _lay_out(list(chain(*choices)), stops)
         forms.append(Form(layout))
         last = layout.path[-1]
-        if (
-            isinstance(last, Slot)
-            and last.reserved
-            and layout == Layout(layout.path)
-            and "#" not in operators
-        ):
+        if isinstance(last, Slot) and last.reserved and layout == Layout(layout.path) and "#" not in operators:
             forms.append(Form(layout._replace(runs_on=True)))
         if {"?", "&"} <= operators:
             # With no value for `{?a}`, the RFC expands `{?a}{&b}` to `&b=1`, straight after the path.
@@ -132,9 +127,7 @@ def _lay_out(tokens: list[Token | Expression], stops: str) -> Layout:
             path.append(replace(token, stops=stops))
         else:
             query.append(replace(token, shortest=0, plus_is_space=True))
-    return Layout(
-        tuple(path), tuple(query), tuple(optional), tuple(fragment) if section is fragment else None
-    )
+    return Layout(tuple(path), tuple(query), tuple(optional), tuple(fragment) if section is fragment else None)
 
 
 def _parameter(variable: Variable) -> tuple[str, Slot]:

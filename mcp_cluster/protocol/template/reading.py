@@ -143,9 +143,7 @@ class Query:
             if slot := self.optional.get(name):
                 if not slot.read_items(values, variables):
                     return False
-            elif (
-                len(values) == 1 and name in self.required and self.required[name].read(values[0], variables)
-            ):
+            elif len(values) == 1 and name in self.required and self.required[name].read(values[0], variables):
                 missing -= 1
             else:
                 return False

@@ -37,6 +37,7 @@ class LegacyHttp:
         self.store = store
         self.streams = SessionStreams(store)
         self._site = dispatcher.site
+        self._receiver = receiver
         self._questions = Questions(self._site, store)
         self._running: dict[str, dict[Watch, RequestId]] = {}
         # The bus keeps these true, so most requests need neither Redis nor a decryption.
@@ -74,7 +75,10 @@ class LegacyHttp:
         if session is None or time.monotonic() - session.checked_at > min(600, self.store.ttl / 4):
             session = await self._look_up(key, caller)
         if message is None and exchange.scope["method"] == "GET":
-            await self.streams.open(session.name, await session.listen(caller), exchange.sink)
+            listen = await session.listen(caller)
+            await self.streams.open(
+                session.name, listen, exchange.sink, lambda: session.created < self._receiver.lists_unchanged_since
+            )
         elif message is None:
             await self.store.end(session.name)
             self._hear(session.name, "end", "")
@@ -117,7 +121,7 @@ class LegacyHttp:
         name = secrets.token_hex(16)
         version, capabilities = negotiate(params)
         result = await SharedSession(self.dispatcher, self.store, name, version, capabilities).introduce(caller)
-        contents = [name, version, capabilities, int(time.time())]
+        contents = [name, version, capabilities, time.time()]
         # Reads must work through an outage. Without a record, this session ends when it first needs one.
         with suppress(StoreUnavailable):
             await self.store.create(name, caller)
@@ -153,6 +157,7 @@ class LegacyHttp:
         except BrokenSeal:
             raise SessionEnded from None
         session = SharedSession(self.dispatcher, self.store, name, version, capabilities)
+        session.created = created
         since = self._looking_up.setdefault(name, object())
         try:
             [record] = await self.store.read([name])

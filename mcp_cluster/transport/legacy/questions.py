@@ -5,6 +5,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from math import inf
 from time import monotonic
 
 import orjson
@@ -34,14 +35,15 @@ class Questions:
         self._store = store
         self._allowance = Allowance(site.shared.settings, _ANSWER_LIFETIME)
         self._waiting: dict[str, asyncio.Event] = {}
-        self._waiting_by_caller: Counter[str] = Counter()
+        self._waiting_by_caller: Counter[tuple[str, str]] = Counter()
         self._answers: dict[str, Json] = {}
 
     async def ask(self, session: str, exchange: Exchange, method: str, params: Json) -> Json:
         if not exchange.accepts(EVENT_STREAM):
             raise Refusal(406, f"This request needs input, and so {EVENT_STREAM} in the Accept header.")
         settings = self._shared.settings
-        deadline = monotonic() + settings.request_state_ttl
+        asked_at = monotonic()
+        deadline = asked_at + settings.request_state_ttl
         with self._place(exchange.caller) as (name, answered):
             id = self._shared.sealer.seal(name, ["question", session], settings.request_state_ttl)
             request = {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
@@ -50,6 +52,7 @@ class Questions:
                 await is_set_within(answered, min(left, settings.keep_alive, _ANSWER_LIFETIME / 2))
                 answered.clear()
                 if answer := self._answers.get(name) or await self._stored(name):
+                    await self._admit_again(exchange.caller, asked_at)
                     return answer
                 await exchange.send_event(SSE.keep_alive)
         raise unanswered(settings)
@@ -76,10 +79,19 @@ class Questions:
         for answered in self._waiting.values():
             answered.set()
 
+    async def _admit_again(self, caller: Caller, asked_at: float) -> None:
+        """The handler runs again as the first request's caller, whose right to that may have ended meanwhile."""
+        if caller.verify_again:
+            identity = await caller.verify_again()
+            revoked = self._shared.streams.gatekeeper.revoked_at.get(caller.subject, -inf) >= asked_at
+            if revoked or identity is None or identity.subject != caller.subject:
+                raise Refusal(401, "This request's token expired or was withdrawn while it waited. Call again.")
+            caller.identity = identity
+
     @contextmanager
     def _place(self, caller: Caller) -> Iterator[tuple[str, asyncio.Event]]:
         """People take minutes to answer, so questions have places of their own, apart from ordinary requests."""
-        settings, who = self._shared.settings, caller.subject or caller.address
+        settings, who = self._shared.settings, caller.key
         places = settings.max_requests
         if len(self._waiting) >= places or self._waiting_by_caller[who] >= places * _SHARE:
             raise overloaded(settings, "max_requests")

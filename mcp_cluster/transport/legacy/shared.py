@@ -1,7 +1,7 @@
 """A session whose requests may reach any worker."""
 
 import asyncio
-from time import monotonic
+from time import monotonic, time
 from weakref import WeakValueDictionary
 
 from mcp_cluster.declare.request import Caller
@@ -27,6 +27,7 @@ class SharedSession(Session):
         super().__init__(dispatcher, version, capabilities)
         self._store = store
         self.name = name
+        self.created = time()
         self.checked_at = monotonic()
 
     async def subscribe(self, uri: str, caller: Caller) -> None:

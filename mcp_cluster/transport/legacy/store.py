@@ -22,6 +22,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from mcp_cluster.declare.request import Caller
@@ -166,7 +167,8 @@ class SessionStore:
     async def _use(self, operation: Callable[..., Any], *arguments: object) -> Any:
         self._check_bus()
         try:
-            return await asyncio.to_thread(operation, *arguments)
+            # Not the loop's own executor, which handlers can fill.
+            return await self._site.shared.streams.gatekeeper.threads.start(partial(operation, *arguments)).result
         except PublishError:
             raise StoreUnavailable from None
 

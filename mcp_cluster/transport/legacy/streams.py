@@ -40,9 +40,11 @@ class _Held:
     listener: Listener
     uris: set[str] = field(default_factory=set)
 
-    def follow(self, uris: set[str], announce: bool) -> None:
+    def follow(self, uris: set[str], announce: bool, *, opening: bool = False) -> None:
         for uri in uris - self.uris:
             self.listen.follow(self.listener, uri, announce=announce)
+            if not opening:
+                self.listen.vouch_for(self.listener, uri)
         for uri in self.uris - uris:
             self.listen.unfollow(self.listener, uri)
         self.uris = uris
@@ -57,7 +59,9 @@ class SessionStreams:
         waits for, so a publish may already have passed it."""
         self._has_work = asyncio.Event()
 
-    async def open(self, name: str, listen: Listen, sink: Callable[[], Sink]) -> None:
+    async def open(
+        self, name: str, listen: Listen, sink: Callable[[], Sink], lists_have_changed: Callable[[], bool]
+    ) -> None:
         streams = listen.site.shared.streams
         mark = secrets.token_hex(8)
         is_first = True
@@ -81,8 +85,8 @@ class SessionStreams:
             replaced.listener.end("replaced")
         held = self._held[name] = _Held(name, mark, record["epoch"], listen, listener)
         listener.on_lost = partial(self._release, held)
-        held.follow(uris_in(record), announce=True)
-        if not is_first:
+        held.follow(uris_in(record), announce=True, opening=True)
+        if not is_first or lists_have_changed():
             streams.hub.resync([listener])
         self._note(held)  # for what was said on the bus just now
 

@@ -16,7 +16,7 @@ from mcp_cluster.dispatch.resources import UnknownResource
 from mcp_cluster.dispatch.site import optional, required
 from mcp_cluster.protocol import jsonrpc, meta
 from mcp_cluster.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, McpError, quoted
-from mcp_cluster.protocol.frames import Framing, ListenFrames
+from mcp_cluster.protocol.frames import LINES, Framing, ListenFrames
 from mcp_cluster.protocol.jsonrpc import Json, RequestId
 from mcp_cluster.settings import Settings
 
@@ -59,6 +59,10 @@ class SessionFrames(ListenFrames):
     def __init__(self, framing: Framing) -> None:
         self.framing = framing
         self.tail = framing.after
+
+    @property
+    def can_end(self) -> bool:
+        return self.framing is not LINES
 
     def head(self, method: str, params: Json) -> bytes:
         return self.framing.before + jsonrpc.encode_notification(method, params)
@@ -179,7 +183,7 @@ def _with_rising_progress(notify: Notify) -> Notify:
 async def _answers(result: Json, ask: Ask) -> Json:
     answers = {}
     for key, request in _plain(result.get("inputRequests", {})).items():
-        params = request.get("params", {})
+        params = request.get("params") or {}
         if params.get("mode") == "url":
             params.setdefault("elicitationId", secrets.token_hex(8))
         response = await ask(request["method"], params)

@@ -1,5 +1,6 @@
 """The `mcp-cluster` command. Each command's module is imported only when it runs."""
 
+import gc
 from importlib import import_module
 from typing import Any
 
@@ -38,6 +39,7 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        gc.set_threshold(100_000)  # Imports make many objects and no garbage.
         from mcp_cluster.settings import ConfigurationError
 
         try:

@@ -1,3 +1,5 @@
+import gc
+
 import click
 
 from mcp_cluster.app import Mcp
@@ -27,3 +29,4 @@ def publish(
             Mcp.blocking.promptsChanged(server)
         if tools_changed:
             Mcp.blocking.toolsChanged(server)
+    gc.freeze()  # The exit's last collection would be a quarter of the whole run.

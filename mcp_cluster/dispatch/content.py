@@ -1,11 +1,11 @@
 """Responses, spelled as the contents of a resource or as the blocks of a prompt or tool result."""
 
-from base64 import b64encode
 from collections.abc import Sequence
 from typing import Any
 
 import msgpack
 import orjson
+from pybase64 import b64encode
 
 from mcp_cluster.catalog import describe
 from mcp_cluster.declare.response import McpResponse

@@ -49,7 +49,17 @@ class Gatekeeper:
 
 
 class AccessGate:
-    __slots__ = ("_asked_again", "_context", "_entry", "_head", "_is_trial", "_keeper", "_request", "listener")
+    __slots__ = (
+        "_asked_again",
+        "_context",
+        "_entry",
+        "_head",
+        "_is_trial",
+        "_keeper",
+        "_request",
+        "_shares",
+        "listener",
+    )
 
     def __init__(self, keeper: Gatekeeper, listener: "Listener", head: bytes, entry: Entry, request: McpRequest):
         self._keeper = keeper
@@ -57,6 +67,7 @@ class AccessGate:
         self._head = head
         self._entry = entry
         self._request = request
+        self._shares = shares_of(entry, request)
         self._asked_again = self._is_trial = False
         # Each decision gets a copy: the listen request's context variables, and nothing that a hook has set.
         self._context = contextvars.copy_context()
@@ -72,8 +83,7 @@ class AccessGate:
             return
         keeper.deciding[self] = keeper.now
         if self._entry.hooks_block:
-            shares = shares_of(self._entry, self._request)
-            keeper.threads.submit(self._context.copy(), self._decide_in_thread, self._act, shares)
+            keeper.threads.submit(self._context.copy(), self._decide_in_thread, self._act, self._shares)
         else:
             keeper.runtime.tasks.submit(self._context.copy(), self._decide_on_loop)
 
@@ -95,7 +105,7 @@ class AccessGate:
         keeper = self._keeper
         call = Call(keeper.runtime, self._request)
         verdict = None
-        SHARES.set(shares_of(self._entry, self._request))
+        SHARES.set(self._shares)
         try:
             with Watch(keeper.watchdog, keeper.timeout):
                 try:

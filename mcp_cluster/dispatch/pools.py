@@ -8,11 +8,10 @@ import contextvars
 import logging
 import threading
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Generator, Hashable
 from contextlib import suppress
 from contextvars import Context, ContextVar
-from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -39,13 +38,14 @@ def _resume(context: Context, job: Coroutine[Any, Any, None], awaited: Any) -> G
 class TaskPool:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._jobs: deque[tuple[Context, Job]] = deque()
+        self._jobs: deque[tuple[Context, Job, Callable[[], None] | None]] = deque()
         self._runners: set[asyncio.Task[None]] = set()
         self._free = 0
         self._waits_in_a_row = 0
 
-    def submit(self, context: Context, job: Job) -> None:
-        self._jobs.append((context, job))
+    def submit(self, context: Context, job: Job, on_wait: Callable[[], None] | None = None) -> None:
+        """`on_wait` is called, in the job's own task, if the job does not finish at once."""
+        self._jobs.append((context, job, on_wait))
         if not self._free:
             self._add_runners(1)
 
@@ -67,7 +67,7 @@ class TaskPool:
         budget = _JOBS_A_SLICE
         while jobs and budget:
             budget -= 1
-            context, start = jobs.popleft()
+            context, start, on_wait = jobs.popleft()
             job = start()
             try:
                 awaited = context.run(job.send, None)
@@ -78,6 +78,8 @@ class TaskPool:
                 continue
             self._waits_in_a_row += 1
             self._hand_over()
+            if on_wait:
+                on_wait()
             await _resume(context, job, awaited)
             return
         self._waits_in_a_row = 0
@@ -94,6 +96,8 @@ Outcome = Callable[[Any, Exception | None], None]
 Shares = tuple[tuple[Hashable, int], ...]
 """Those on whose behalf a job runs, each with the most threads that it may hold at once."""
 
+_ThreadJob = tuple[Context, Callable[[], Any], Outcome, Shares]
+
 SHARES: ContextVar[Shares] = ContextVar("shares", default=())
 
 
@@ -103,19 +107,18 @@ class ThreadPool:
     def __init__(self, limit: int) -> None:
         self._loop = asyncio.get_running_loop()
         self._limit = limit
-        self._jobs: SimpleQueue[tuple[Shares, Context, Callable[[], Any], Outcome] | None] = SimpleQueue()
-        self._finished: deque[tuple[Outcome, Any, Exception | None]] = deque()
+        self._jobs: SimpleQueue[_ThreadJob | None] = SimpleQueue()
+        self._finished: deque[tuple[_ThreadJob, Any, Exception | None]] = deque()
         self._loop_is_called = False
         self._growing = threading.Lock()
         self._threads = 0
         self._idle: list[None] = []
-        self._sharing = threading.Lock()
         self._held: dict[Hashable, int] = {}
-        self._in_line: dict[Hashable, deque[Callable[[], None]]] = {}
+        self._in_line: defaultdict[Hashable, deque[tuple[_ThreadJob, Shares]]] = defaultdict(deque)
 
     def submit(self, context: Context, function: Callable[[], Any], on_outcome: Outcome, shares: Shares = ()) -> None:
         """`on_outcome` gets the result and the error, on the event loop."""
-        self._jobs.put((shares, context, function, on_outcome))
+        self._admit((context, function, on_outcome, shares), shares)
         if not self._threads:
             self._add_thread()
 
@@ -145,47 +148,42 @@ class ThreadPool:
             self._idle.pop()
             if not self._idle:
                 self._add_thread()  # in case this job blocks
-            self._run(*job)
+            try:
+                self._finished.append((job, job[0].run(job[1]), None))
+            except BaseException as error:
+                self._finished.append((job, None, _ordinary(error)))
             del job
             self._idle.append(None)
+            if not self._loop_is_called:
+                self._loop_is_called = True
+                with suppress(RuntimeError):  # the loop has closed
+                    self._loop.call_soon_threadsafe(self._report, context=Context())
 
-    def _run(self, shares: Shares, context: Context, function: Callable[[], Any], on_outcome: Outcome) -> None:
-        if shares:
-            self._run_in_turn(*shares[0], partial(self._run, shares[1:], context, function, on_outcome))
-            return
-        try:
-            self._finished.append((on_outcome, context.run(function), None))
-        except BaseException as error:
-            self._finished.append((on_outcome, None, _ordinary(error)))
-        if not self._loop_is_called:
-            self._loop_is_called = True
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._report, context=Context())
-
-    def _run_in_turn(self, owner: Hashable, most: int, job: Callable[[], None]) -> None:
-        """Past its owner's share, a job is left to one of the threads that the owner already holds."""
-        with self._sharing:
-            held = self._held.get(owner, 0)
-            if held >= most:
-                self._in_line.setdefault(owner, deque()).append(job)
+    def _admit(self, job: _ThreadJob, shares: Shares) -> None:
+        """Past an owner's share, the job waits for the place of one of that owner's others."""
+        held = self._held
+        for share in shares:
+            owner, most = share
+            count = held.get(owner, 0)
+            if count >= most:
+                self._in_line[owner].append((job, shares[shares.index(share) + 1 :]))
                 return
-            self._held[owner] = held + 1
-        while True:
-            job()
-            with self._sharing:
-                if line := self._in_line.get(owner):
-                    job = line.popleft()
-                    continue
-                self._held[owner] -= 1
-                if not self._held[owner]:
-                    del self._held[owner]
-                    self._in_line.pop(owner, None)
-                return
+            held[owner] = count + 1
+        self._jobs.put(job)
 
     def _report(self) -> None:
         self._loop_is_called = False
+        held, in_line = self._held, self._in_line
         for _ in range(len(self._finished)):
-            on_outcome, result, error = self._finished.popleft()
+            (_, _, on_outcome, shares), result, error = self._finished.popleft()
+            for owner, _ in shares:
+                if owner in in_line:
+                    waiting = in_line[owner].popleft()
+                    if not in_line[owner]:
+                        del in_line[owner]
+                    self._admit(*waiting)
+                elif (count := held.pop(owner)) > 1:
+                    held[owner] = count - 1
             on_outcome(result, error)
 
 

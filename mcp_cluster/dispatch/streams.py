@@ -212,7 +212,7 @@ class Streams:
             for some in _slices(list(self.listeners), _SLICE):
                 for listener in some:
                     if not listener.blocked and not listener.ended and listener.frames.framing.keep_alive:
-                        listener.write(listener.frames.framing.keep_alive)
+                        listener.write(listener.wrap(listener.frames.framing.keep_alive))
                 await asyncio.sleep(0)
             await asyncio.sleep(due - time.monotonic())
 

@@ -139,11 +139,15 @@ class Hub:
         count = min(len(self._ready), _WRITES_A_SLICE)
         next_ready = self._ready.popleft
         frames = 0
+        writes = []
         for _ in range(count):
             mailbox = next_ready()
             if mailbox.pending and not mailbox.blocked:
                 frames += len(mailbox.pending)
-                mailbox.write(mailbox.take())
+                writes.append((mailbox.write, mailbox.wrap(mailbox.take())))
+        # Apart from the rest, since each system call leaves the processor's caches cold.
+        for write, data in writes:
+            write(data)
         metrics = self._metrics
         metrics.frames += frames
         self._taken += count

@@ -18,11 +18,13 @@ class Mailbox:
     either in the hub's queue or `blocked`.
     """
 
-    __slots__ = ("blocked", "pending", "tail", "topics", "write")
+    __slots__ = ("blocked", "pending", "tail", "topics", "wrap", "write")
 
     def __init__(self, tail: bytes, write: Callable[[bytes], None]) -> None:
         self.tail = tail
         self.write = write
+        self.wrap: Callable[[bytes], bytes] = bytes
+        """Makes frames ready for `write`, if the sink needs that."""
         self.blocked = False
         self.pending: dict[bytes, None] = {}
         self.topics: dict[bytes, tuple[Hashable, Gate | None]] = {}

@@ -49,6 +49,10 @@ _RESPONSE_HEAD = b"HTTP/1.1 200 OK\r\n%btransfer-encoding: chunked\r\nconnection
 )
 
 
+def _chunk(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
 class DirectConnection(Protocol):
     def is_free_for(self, scope: Scope) -> bool:
         """Whether this request is the only one on the connection, and all earlier output has left."""
@@ -71,17 +75,16 @@ class DirectSink(asyncio.Protocol):
         self._listener = listener
         self._transport = self._connection.hand_over(self)
         self._connection = None
-        self._transport.write(b"%b%x\r\n%b\r\n" % (_RESPONSE_HEAD, len(first), first))
+        self._transport.write(_RESPONSE_HEAD + _chunk(first))
+        # Not os.write, which is a little cheaper but gives up the GIL: a busy thread would delay every frame.
+        listener.wrap, listener.write = _chunk, self._transport.write
 
     def write(self, data: bytes) -> None:
-        try:  # noqa: SIM105 (suppress would add a tenth to the cost of a frame)
-            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-        except RuntimeError:
-            pass  # The connection is closed, and connection_lost is on its way.
+        self._transport.write(_chunk(data))
 
     def close(self, last: bytes) -> None:
         if not self._transport.is_closing():
-            self._transport.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(last), last))
+            self._transport.write(_chunk(last) + _chunk(b""))
             self._transport.close()
 
     def abort(self) -> None:
@@ -163,8 +166,11 @@ class AsgiSink:
         self._data += data
         if not self._sending:
             self._sending = True
-            self._listener.pause()
-            self._pool.submit(self._context, self._flush)
+            self._pool.submit(self._context, self._flush, self._on_wait)
+
+    def _on_wait(self) -> None:
+        self._sender = asyncio.current_task()
+        self._listener.pause()
 
     def close(self, last: bytes) -> None:
         self._last = True
@@ -183,7 +189,6 @@ class AsgiSink:
 
     async def _flush(self) -> None:
         more = True
-        self._sender = asyncio.current_task()
         try:
             if not self._started:
                 self._started = True
@@ -198,7 +203,7 @@ class AsgiSink:
             return
         self._sender = None
         self._sending = False
-        if more:
-            self._listener.resume()
-        else:
+        if not more:
             self._waiting.cancel()
+        elif self._listener.blocked:
+            self._listener.resume()

@@ -1,19 +1,23 @@
 """Blocking connections to the nodes of a deployment, shared by threads."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+import hiredis
 import redis.connection
 from redis.exceptions import RedisError
 
 from mcp_cluster.events.redis.url import Address, RedisUrl
 
-Command = Sequence[str | bytes | int]
+Command = tuple[str | bytes | int, ...]
 
 NODE_ERRORS = (RedisError, OSError)
+
+# redis-py would first look at each argument in Python, which is a tenth of a publish.
+_pack: Callable[[Command], bytes] = hiredis.pack_command  # type: ignore[assignment]
 
 
 def make_connection(
@@ -57,7 +61,7 @@ class Nodes:
 
     def _exchange(self, address: Address, connection: Any, commands: Sequence[Command]) -> list[Any]:
         try:
-            connection.send_packed_command(connection.pack_commands(commands))
+            connection.send_packed_command([b"".join(map(_pack, commands))])
             replies = [connection.read_response() for _ in commands]
         except BaseException:
             # The idle ones too: all may have been cut off, or be on a server to which the address no longer leads.

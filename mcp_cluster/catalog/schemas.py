@@ -1,10 +1,10 @@
 """A tool's input and output: their JSON Schemas, and the checks that hold values to them."""
 
 import re
-from collections.abc import Hashable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jsonschema_rs
 import orjson
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
@@ -13,7 +13,7 @@ from mcp_cluster.protocol.jsonrpc import Json
 
 _HEADER_KEYWORD = "x-mcp-header"
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_QUICK_BYTES = 2048
+_SMALL_BYTES = 4096
 _FAULTS_SHOWN = 10
 _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _DATA = ("const", "default", "enum", "examples")
@@ -24,8 +24,8 @@ class InvalidValue(ValueError):
 
 
 def _describe(faults: list[tuple[Any, str]]) -> InvalidValue:
-    lines = (f"{'.'.join(map(str, path)) or 'value'}: {message}"[:300] for path, message in faults[:_FAULTS_SHOWN])
-    return InvalidValue("; ".join(lines))
+    lines = (f"{'.'.join(map(str, path)) or 'value'}: {message}" for path, message in faults[:_FAULTS_SHOWN])
+    return InvalidValue("; ".join(line if len(line) < 300 else f"{line[:150]}...{line[-150:]}" for line in lines))
 
 
 def _walk(schema: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Json]]:
@@ -43,48 +43,16 @@ def _walk(schema: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
                 yield from _walk(value, (*path, keyword))
 
 
-def _validator_for(attribute: str, schema: Json) -> Any:
-    import jsonschema  # slow to import, and many servers do not need it
-    from referencing import Registry, Resource
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
-
-    default = None if "$schema" in schema else jsonschema.Draft202012Validator
-    dialect: Any = jsonschema.validators.validator_for(schema, default)  # type: ignore[arg-type]
-    if dialect is None:
-        raise ValueError(f"{attribute} names an unknown $schema. Leave it out to use 2020-12.")
+def _validator_for(attribute: str, schema: Json) -> jsonschema_rs.Validator:
     try:
-        dialect.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"{attribute} is not a valid JSON Schema: {error.message}.") from None
-    registry = Registry[Any]()
-    resolver = registry.resolver_with_root(Resource.from_contents(schema, DRAFT202012))
-    for _, part in _walk(schema):
-        if isinstance(target := part.get("$ref"), str):
-            try:
-                resolver.lookup(target)
-            except Unresolvable:
-                fault = (
-                    f"{attribute} refers to {target!r}, which it does not hold. Nothing is fetched: add it to $defs."
-                )
-                raise ValueError(fault) from None
-
-    def unique_items(validator: Any, wanted: bool, value: Any, schema: Json) -> Iterator[Exception]:
-        """The library compares every pair, so a few kilobytes could hold the worker for seconds."""
-        if wanted and isinstance(value, list) and len(set(map(_identity, value))) < len(value):
-            yield jsonschema.ValidationError("has non-unique elements")
-
-    # With `$schema` in it, a reference to the root would go back to the library's own class.
-    own = {key: value for key, value in schema.items() if key != "$schema"}
-    return jsonschema.validators.extend(dialect, {"uniqueItems": unique_items})(own, registry=registry)  # type: ignore[no-untyped-call]
-
-
-def _identity(value: Any) -> Hashable:
-    if isinstance(value, dict):
-        return frozenset((key, _identity(each)) for key, each in value.items())
-    if isinstance(value, list):
-        return tuple(map(_identity, value))
-    return isinstance(value, bool), value
+        return jsonschema_rs.validator_for(schema, offline=True, validate_formats=False)
+    except jsonschema_rs.ValidationError as error:
+        fix = ""
+        if "meta-schema" in error.message:
+            fix = " That is an unknown $schema: leave it out to use 2020-12."
+        elif isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Referencing):
+            fix = " Nothing is fetched: add it to $defs."
+        raise ValueError(f"{attribute} is not a valid JSON Schema: {error.message}.{fix}") from None
 
 
 def _with_root_type(schema: Json) -> Json:
@@ -113,10 +81,15 @@ class _Shape:
                 raise ValueError(f"{kind!r} has no JSON Schema ({cause}). Use a model or a dataclass.") from None
 
     def _check(self, value: object) -> None:
-        if self._validator is not None:
-            errors = islice(self._validator.iter_errors(value), _FAULTS_SHOWN)
-            if faults := [(error.absolute_path, error.message) for error in errors]:
-                raise _describe(faults)
+        validator = self._validator
+        if validator is None:
+            return
+        try:
+            validator.validate(value)
+        except jsonschema_rs.ValidationError as first:
+            # The library finds every fault before it gives any, and a large value can have very many.
+            errors = validator.iter_errors(value) if len(orjson.dumps(value)) < _SMALL_BYTES else [first]
+            raise _describe([(error.instance_path, error.message) for error in errors]) from None
 
 
 class InputShape(_Shape):
@@ -127,10 +100,6 @@ class InputShape(_Shape):
             raise ValueError("the input must be an object. Use a model, a dataclass, or a schema of type 'object'.")
         self.mirrored = self._find_mirrored(self.schema)
         """The path in the arguments that each HTTP header repeats."""
-
-    def is_slow_for(self, arguments: Json) -> bool:
-        """Explicit schemas are checked in pure Python."""
-        return self._validator is not None and len(orjson.dumps(arguments)) > _QUICK_BYTES
 
     def load(self, arguments: Json) -> Any:
         self._check(arguments)

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+from mcp_cluster.catalog.conversion import BadValue
 from mcp_cluster.dispatch.failure import Throttle
-from mcp_cluster.dispatch.listen import identify
 from mcp_cluster.dispatch.site import Site
 from mcp_cluster.events.change import LIST_CHANGED, SESSION
 from mcp_cluster.protocol.errors import quoted
+from mcp_cluster.protocol.uri import UriError
 
 log = logging.getLogger("mcp_cluster.bus")
 
@@ -31,34 +32,45 @@ class ServerReceiver:
         """A worker without HTTP, on stdio, hears of sessions too, and has none."""
         self.on_resync: list[Callable[[], None]] = []
 
-    def receive(self, changes: list[Any], sent_at: float) -> None:
-        site, announce = self._site, self._streams.hub.announce
-        server = site.catalog.server
+    def receive(self, changes: list[Any], sent_at: float) -> bool:
         if type(changes) is not list or type(sent_at) is not float:
             raise ValueError("not a list of changes")
+        hub, catalog = self._streams.hub, self._site.catalog
+        mattered = False
         for change in changes:
+            topic: Hashable = None
             if type(change) is str:
                 try:
-                    found = identify(site, change)
-                except Exception:
-                    if self._warnings.allows("match"):
-                        log.exception("Resolving the published URI %s failed.", quoted(change))
-                    self.resync("unreadable")
-                    continue
+                    found = catalog.identify(change)
+                except Exception as error:
+                    self._note_unresolved(change, error)
+                    found = None
                 if found is None:
-                    site.shared.metrics.unmatched_events += 1
+                    self._site.shared.metrics.unmatched_events += 1
                     self._warn("uri", "has no resource at the published URI %s.", quoted(change))
-                elif server.resource_subscriptions:
-                    announce(found[2], sent_at)
+                elif catalog.server.resource_subscriptions:
+                    topic = found[2]
                 else:
                     self._warn("flag", "cannot announce updates until it sets %s = True.", "resource_subscriptions")
             elif change[0] != LIST_CHANGED:
                 self.other_kinds[change[0]](*change[1:])
-            elif server.list_changed:
+                mattered = True
+            elif catalog.server.list_changed:
                 self.lists_unchanged_since = time.time()
-                announce((site, change[1]), sent_at)
+                topic = self._site, change[1]
             else:
                 self._warn("list", "cannot announce list changes until it sets %s = True.", "list_changed")
+            if topic in hub.index:
+                hub.announce(topic, sent_at)
+                mattered = True
+        return mattered
+
+    def _note_unresolved(self, uri: str, error: Exception) -> None:
+        """A bad URI is nobody's. After a fault in the application's own code, it could be anybody's."""
+        if not isinstance(error, UriError | BadValue):
+            if self._warnings.allows("match"):
+                log.error("Resolving the published URI %s failed.", quoted(uri), exc_info=error)
+            self.resync("unreadable")
 
     def resync(self, reason: str) -> None:
         self.lists_unchanged_since = time.time()

@@ -1,6 +1,5 @@
 """tools/call"""
 
-from functools import partial
 from typing import Any
 
 import orjson
@@ -28,8 +27,7 @@ async def call_tool(site: Site, call: Call, request: McpRequest) -> Json:
     for header, path in entry.input.mirrored.items():
         request._caller.check_mirrored(header, _value_at(arguments, path))
     try:
-        load = partial(entry.input.load, arguments)
-        values = {"input": await call.in_thread(load) if entry.input.is_slow_for(arguments) else load()}
+        values = {"input": entry.input.load(arguments)}
     except InvalidValue as fault:
         # A result rather than an error, so that the model reads it and tries again.
         return _result(entry, [McpResponse.error(f"Invalid arguments: {fault}")])

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 class Receiver(Protocol):
     """Hears one channel, on the event loop."""
 
-    def receive(self, changes: list[Any], sent_at: float) -> None:
-        """Take changes as JSON decodes them. Raising, for a change that cannot be read, causes a resync."""
+    def receive(self, changes: list[Any], sent_at: float) -> bool:
+        """Take changes as JSON decodes them, and say whether any mattered here. Raising causes a resync."""
 
     def resync(self, reason: str) -> None:
         """Assume that everything has changed."""

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable
 from mcp_cluster.events.mailbox import Gate, Mailbox
 from mcp_cluster.metrics import Metrics
 
-_WRITES_A_SLICE = 256
+_WRITES_A_SLICE = 128
 _RESYNCED_TOPICS_A_SLICE = 2048
 
 Audience = dict[Mailbox, Gate | None]
@@ -51,11 +51,10 @@ class Hub:
         self._unsynced.pop(mailbox, None)
 
     def announce(self, topic: Hashable, sent_at: float) -> None:
-        if topic in self.index:
-            self._changed[topic] = self._changed.get(topic, 0) + 1
-            if self._oldest_unmarked is None:
-                self._oldest_unmarked = sent_at
-            self._schedule()
+        self._changed[topic] = self._changed.get(topic, 0) + 1
+        if self._oldest_unmarked is None:
+            self._oldest_unmarked = sent_at
+        self._schedule()
 
     def resync(self, mailboxes: Iterable[Mailbox]) -> None:
         self._unsynced.update(dict.fromkeys(mailboxes))

@@ -20,9 +20,10 @@ class ControlReceiver:
         self._bus = bus
         self._threads = threads
 
-    def receive(self, changes: list[Any], sent_at: float) -> None:
+    def receive(self, changes: list[Any], sent_at: float) -> bool:
         for kind, *details in changes:
             {END_STREAMS: self._tokens.revoke, PROBE: self._answer_probe}[kind](*details)  # type: ignore[operator]
+        return True
 
     def resync(self, reason: str) -> None:
         self._tokens.note_gap()

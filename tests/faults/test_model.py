@@ -101,6 +101,11 @@ class Wire:
         if not self.is_silent:
             self.link.data_received(part)
 
+    def pause_reading(self):
+        """Its bytes come late as it is."""
+
+    resume_reading = pause_reading
+
     def abort(self):
         self.is_silent = True
 

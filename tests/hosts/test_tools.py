@@ -140,7 +140,7 @@ async def test_output_may_be_any_json_value(kind, value, output):
         (
             tool(input_schema=schema(a={"type": "integer"}, b={"enum": [1]})),
             {"a": "1", "b": 2},
-            ["a: '1' is", "b: 2 is"],
+            ['a: "1" is', "b: 2 is"],
         ),
         (tool(Tool[Point, Point], input_schema=schema(x={"maximum": 3})), {"x": 4}, ["maximum of 3"]),
     ],
@@ -219,7 +219,7 @@ def header(name, kind="string"):
         (tool(input_schema=schema(a={"type": "text"})), "not a valid JSON Schema"),
         (tool(input_schema=schema() | {"$schema": "urn:mine"}), "unknown \\$schema"),
         (tool(input_schema=schema(a={"$ref": "urn:elsewhere"})), "Nothing is fetched"),
-        (tool(output_schema=schema(a={"$ref": "#/$defs/missing"})), "does not hold"),
+        (tool(output_schema=schema(a={"$ref": "#/$defs/missing"})), "does not exist"),
         (tool(input_schema=schema(a=header(""))), "valid header name"),
         (tool(input_schema=schema(a=header("A\r\nB"))), "valid header name"),
         (tool(input_schema=schema(a=header("A", "number"))), "string, integer or boolean"),

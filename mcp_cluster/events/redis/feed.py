@@ -150,9 +150,9 @@ class Feed:
                 self._skip_to(position, epoch, sequence)
         self._joined = True
 
-    def _hear(self, channel: bytes, message: bytes) -> None:
+    def _hear(self, channel: bytes, message: bytes) -> bool:
         if not self._joined:
-            return  # No listener is older than the first join, and each later one ends in a resync.
+            return False  # No listener is older than the first join, and each later one ends in a resync.
         position = self._positions[channel]
         try:
             format, epoch, sequence, (sent_at, changes) = orjson.loads(message)
@@ -162,10 +162,11 @@ class Feed:
                 position.sequence = sequence
             else:
                 self._skip_to(position, epoch, sequence)
-            position.receiver.receive(changes, sent_at)
+            return position.receiver.receive(changes, sent_at)
         except Exception as error:
             log.debug("A bus message could not be read: %r", error)
             position.receiver.resync("unreadable")
+            return True
 
     def _skip_to(self, position: _Position, epoch: str, sequence: int) -> None:
         reason = "gap" if epoch == position.epoch else "epoch"

@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 import hiredis
@@ -20,18 +21,21 @@ from mcp_cluster.events.redis.url import Address, RedisUrl
 
 _REPLY_TIMEOUT = 2.5
 _STEP = 0.25
+_REST = 0.002
 
 
 class Link(asyncio.Protocol):
     """Thrown away after any error."""
 
-    def __init__(self, on_message: Callable[[bytes, bytes], None]) -> None:
+    def __init__(self, on_message: Callable[[bytes, bytes], bool]) -> None:
+        """`on_message` says whether the message mattered to this worker."""
         self._on_message = on_message
         self._reader = hiredis.Reader(replyError=BaseParser.parse_error)
         self._awaited: deque[tuple[asyncio.Future[Any], Callable[[Any], None] | None]] = deque()
         self._transport: asyncio.Transport | None = None
         self._connection: Any = None
         self._heard = False
+        self._last_idle_read = 0.0
         self.broken: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
     async def connect(self, url: RedisUrl, address: Address) -> None:
@@ -68,12 +72,13 @@ class Link(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._heard = True
         reader = self._reader
+        mattered = False
         try:
             reader.feed(data)
             while (item := reader.gets()) is not False:
                 pushed = item[0] if type(item) is hiredis.PushNotification else None
                 if pushed == b"smessage":
-                    self._on_message(item[1], item[2])
+                    mattered = self._on_message(item[1], item[2]) or mattered
                 elif pushed == b"sunsubscribe":
                     raise ConnectionError("the slot has moved to another node")
                 elif isinstance(item, Exception):
@@ -83,8 +88,22 @@ class Link(asyncio.Protocol):
                     if on_reply:
                         on_reply(item)
                     reply.set_result(None)
+                    mattered = True
         except Exception as error:
             self._break(error)
+        else:
+            self._pace(mattered)
+
+    def _pace(self, mattered: bool) -> None:
+        """Waking costs far more than reading a message. So in a stream of others' events, let some gather first."""
+        previous, self._last_idle_read = self._last_idle_read, 0.0 if mattered else monotonic()
+        if not mattered and self._last_idle_read - previous < 2 * _REST and self._transport:
+            self._transport.pause_reading()
+            self.broken.get_loop().call_later(_REST, self._read_on)
+
+    def _read_on(self) -> None:
+        if self._transport and not self.broken.done():
+            self._transport.resume_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._break(exc or ConnectionError("the connection was closed"))

@@ -137,7 +137,8 @@ class Session(ABC):
         elif method in (LISTEN, "server/discover"):
             raise McpError(f"Revision {self.version} has no method {quoted(method)}.", METHOD_NOT_FOUND)
         elif method != "ping":
-            notify = _with_rising_progress(notify)
+            if "_meta" in params:  # Progress needs a token there.
+                notify = _with_rising_progress(notify)
             result = await self._dispatch(id, method, params, caller, notify)
             for _ in range(_MOST_ROUNDS):
                 if result["resultType"] == "complete":
@@ -151,13 +152,15 @@ class Session(ABC):
     def _dispatch(
         self, id: RequestId, method: str, params: Json, caller: Caller, notify: Notify | None = None
     ) -> Awaitable[Any]:
+        own = optional(params, "_meta", dict) if "_meta" in params else {}
         params["_meta"] = {
-            **optional(params, "_meta", dict),
+            **own,
             meta.PROTOCOL_VERSION: self.version,
             meta.CLIENT_CAPABILITIES: self._capabilities,
             meta.LOG_LEVEL: self.log_level,
         }
-        check_meta(params)
+        if own:
+            check_meta(params)
         return self._dispatcher.dispatch(McpRequest(id, method, params, caller, notify))
 
 
@@ -197,10 +200,10 @@ async def _answers(result: Json, ask: Ask) -> Json:
 
 
 def _downgrade(method: str, result: Json) -> Json:
-    own_meta = {key: value for key, value in result["_meta"].items() if key != meta.SERVER_INFO}
-    result = {key: value for key, value in result.items() if key not in ("resultType", "ttlMs", "cacheScope", "_meta")}
-    if own_meta:
-        result["_meta"] = own_meta
+    for key in ("resultType", "ttlMs", "cacheScope"):
+        result.pop(key, None)
+    if len(fields := result.pop("_meta")) > 1:
+        result["_meta"] = {key: value for key, value in fields.items() if key != meta.SERVER_INFO}
     # These revisions allow only objects as structured output. The text block still carries any other value.
     if method == "tools/list":
         result["tools"] = [_downgrade_tool(tool) for tool in _plain(result["tools"])]

@@ -37,16 +37,11 @@ class Sealer:
         """The first key seals. All of them open."""
         derived = [hmac.digest(key.encode(), f"mcp-cluster seal {namespace}".encode(), "sha512") for key in keys]
         self._ciphers = [AESSIV(key) for key in derived]
-        self._last: tuple[object, str] = None, ""
         self.fingerprints = [hashlib.sha256(key).hexdigest()[:8] for key in derived]
 
     def seal(self, value: object, binding: Sequence[str], ttl: float) -> str:
-        sealing = json.dumps((round(time.time() + ttl, 1), value)), orjson.dumps(binding)
-        # After a list has changed, all of its listeners ask for the same page at once.
-        if sealing != self._last[0]:
-            text, bound = sealing
-            self._last = sealing, _spell(self._ciphers[0].encrypt(text + b" " * (-len(text) % _BLOCK), [bound]))
-        return self._last[1]
+        text = json.dumps((round(time.time() + ttl, 3), value))
+        return _spell(self._ciphers[0].encrypt(text + b" " * (-len(text) % _BLOCK), [orjson.dumps(binding)]))
 
     def open(self, token: object, binding: Sequence[str]) -> Any:
         sealed = b""

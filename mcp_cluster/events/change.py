@@ -6,14 +6,12 @@ A change is the URI of an updated resource, or a tuple that starts with its kind
 
 import time
 from collections.abc import Sequence
-from typing import Literal
 
 import orjson
 
 FORMAT = 1
 
 Change = str | tuple[str, ...]
-ListName = Literal["resources", "prompts", "tools"]
 
 LIST_CHANGED = "list"
 END_STREAMS = "end-streams"

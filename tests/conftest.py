@@ -38,3 +38,11 @@ def shop(redis_url):
     """Two workers of tests.apps.shop."""
     with LocalCluster("tests.apps.shop", redis_url=redis_url, cwd=ROOT) as cluster:
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_on_the_bus(request):
+    """In a shared cluster, an earlier test's publish may still be on its way to a worker that it did not listen on."""
+    for shared in list(request.node.funcargs.values()):
+        if isinstance(cluster := getattr(shared, "cluster", shared), LocalCluster):
+            cluster.catchUp()

@@ -6,7 +6,6 @@ from rich.console import Console
 
 from mcp_cluster.cli.checks import Finding
 from mcp_cluster.cli.checks.permissions import check_permissions
-from mcp_cluster.cli.checks.probe import send_probe
 from mcp_cluster.cli.checks.proxy import time_acknowledgement
 from mcp_cluster.cli.checks.workers import check_workers
 from mcp_cluster.cli.options import header_option
@@ -21,6 +20,7 @@ from mcp_cluster.cli.roster import (
     shared_bus,
 )
 from mcp_cluster.events.errors import BusUnavailableError, PublishError
+from mcp_cluster.events.probe import send_probe
 from mcp_cluster.protocol.text import printable
 from mcp_cluster.settings import ConfigurationError, Settings, load_settings
 

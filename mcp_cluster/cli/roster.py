@@ -10,14 +10,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from mcp_cluster.events.bus import Bus
+from mcp_cluster.events.bus import SILENT_AFTER, Bus
 from mcp_cluster.events.connect import open_bus
 from mcp_cluster.protocol.text import printable
 from mcp_cluster.settings import MEMORY_URL, ConfigurationError, Settings
 from mcp_cluster.worker.description import FORMAT
 
-# A worker beats every second, and ages are whole seconds.
-_SILENT_AFTER = 3
 FORGOTTEN_AFTER = 60
 
 Row = list[str | tuple[str, str]]
@@ -64,7 +62,7 @@ def read_roster(bus: Bus) -> list[Member]:
 
 
 def _member(id: str, age: int, description: str) -> Member:
-    known = {"id": id, "heartbeat_age": max(0, age), "bus": "silent" if age > _SILENT_AFTER else "up"}
+    known = {"id": id, "heartbeat_age": max(0, age), "bus": "silent" if age > SILENT_AFTER else "up"}
     with suppress(ValueError, TypeError):
         member = Member.model_validate(orjson.loads(description) | known)
         if member.format == FORMAT:

@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+SILENT_AFTER = 3
+"""The heartbeat's age past which a worker is not on the bus. It beats every second, and ages are whole seconds."""
+
 
 class Receiver(Protocol):
     """Hears one channel, on the event loop."""

@@ -6,12 +6,16 @@ import secrets
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 from mcp_cluster.app import McpApp
+from mcp_cluster.events.bus import SILENT_AFTER
+from mcp_cluster.events.errors import PublishError
+from mcp_cluster.events.probe import send_probe
 from mcp_cluster.events.redis.private import PrivateRedis
 
 _SERVING = re.compile(r"Serving .* at (http://[^/]+:(\d+))(\S*) on ")
@@ -118,6 +122,19 @@ class LocalCluster:
     def addWorker(self, *options: str, env: Mapping[str, str] | None = None) -> LocalWorker:
         """`options` go to `serve`."""
         return self._launch(env or {}, options).waitUntilReady()
+
+    def catchUp(self, timeout: float = 20) -> None:
+        """Wait until every worker on the bus has heard all that was published, so a later listener gets none of it."""
+        bus = self.mcp._open().bus
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            with suppress(PublishError):
+                beating = {id for id, (age, _) in bus.workers().items() if age <= SILENT_AFTER}
+                # A worker hears all its channels on one connection, in order.
+                if not beating or beating <= send_probe(bus, beating, 1).keys():
+                    return
+            time.sleep(0.05)
+        raise TimeoutError(f"The workers did not catch up with the bus within {timeout:g} s.")
 
     def _launch(self, env: Mapping[str, str], options: tuple[str, ...]) -> LocalWorker:
         # A blank, unlike an empty value, also overrides a .env file.

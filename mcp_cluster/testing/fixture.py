@@ -46,6 +46,7 @@ def cluster_fixture(
                 LocalCluster(module, workers, redis_url=redis_url, env=environment, cwd=folder)
             )
         current = running
+        current.catchUp()
         earlier = {worker: len(worker.output) for worker in current.workers}
         with pytest.MonkeyPatch.context() as patch:
             for name, value in current.env.items():

@@ -16,9 +16,9 @@ from pathlib import Path
 import pytest
 
 from mcp_cluster.cli.checks.permissions import trial_commands
-from mcp_cluster.cli.checks.probe import Answer
 from mcp_cluster.cli.checks.workers import check_workers
 from mcp_cluster.cli.roster import Member
+from mcp_cluster.events.probe import Answer
 from mcp_cluster.events.redis import layout
 from mcp_cluster.events.redis.failures import ACL_RULES
 from mcp_cluster.testing import LocalCluster

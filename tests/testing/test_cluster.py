@@ -1,0 +1,29 @@
+import pytest
+
+from mcp_cluster.testing import LocalCluster
+from tests.support.deployments import Standalone
+from tests.support.proxy import Proxy
+from tests.support.schema import ROOT
+from tests.support.wire import Stream
+
+
+def test_after_catching_up_a_new_listener_hears_nothing_of_earlier_publishes(shop):
+    shop.mcp.blocking.resourceUpdated("Shop", [f"orders://%C3%A9{number}" for number in range(30_000)], "orders://old")
+    shop.catchUp()
+    for url in shop.urls:
+        with Stream(url, "orders://old", "orders://end") as stream:
+            shop.mcp.blocking.resourceUpdated("Shop", "orders://end")
+            assert stream.uris_before("orders://end") == []
+        shop.catchUp()
+
+
+def test_catching_up_fails_while_a_worker_that_beats_hears_nothing():
+    with (
+        Standalone() as redis,
+        Proxy(redis.master.port) as proxy,
+        LocalCluster("tests.apps.shop", 0, redis_url=f"redis://127.0.0.1:{redis.master.port}", cwd=ROOT) as cluster,
+    ):
+        cluster.addWorker(env={"MCP_REDIS_URL": f"redis://127.0.0.1:{proxy.port}"})
+        with proxy.swallowing(b"probe"), pytest.raises(TimeoutError, match="did not catch up"):
+            cluster.catchUp(timeout=0.5)
+        cluster.catchUp()

@@ -33,5 +33,5 @@ def encode(changes: Sequence[Change]) -> list[bytes]:
     now = time.time()
     return [
         orjson.dumps((now, changes[start : start + _CHANGES_A_MESSAGE]))
-        for start in range(0, len(changes), _CHANGES_A_MESSAGE)
+        for start in range(0, len(changes) or 1, _CHANGES_A_MESSAGE)
     ]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mcp_cluster.app import McpApp
+from mcp_cluster.events.change import channel_of
 from mcp_cluster.loadtest.fleet import Fleet
 from mcp_cluster.loadtest.plan import CannotRun, Plan, Publish
 from mcp_cluster.loadtest.publishing import Publishing
@@ -72,7 +73,7 @@ class Run:
         record = self._record
         for target in self._targets:
             target.probe()
-        self._send([self._plan.uris - 1])  # A wrong name or Redis shows here, before any stream is opened.
+        self._check_publishing()
         with Fleet(self._plan, self._targets) as self._fleet:
             try:
                 self._open()
@@ -83,6 +84,14 @@ class Run:
                 record.obstacle = str(error)
             except _Abandoned:
                 pass
+
+    def _check_publishing(self) -> None:
+        """A wrong URI, name or Redis shows before any stream opens.
+
+        The message is empty, since a change that a worker read late would pass for the first publish's notification.
+        """
+        self._mcp._checked([self._plan.uri_of(self._plan.uris - 1)])
+        self._mcp._open().publish_blocking(channel_of(self._plan.server), [])
 
     def _open(self) -> None:
         record, plan = self._record, self._plan

@@ -10,6 +10,7 @@ from mcp_cluster.protocol.frames import SSE, UPDATED, ListenFrames
 from mcp_cluster.testing import LocalCluster
 from tests.loadtest.between import relay, self_signed, serving
 from tests.support.schema import ROOT
+from tests.support.wire import Stream
 
 # One listener, and five publishes of its URI.
 FIVE = "--shape hot --listeners 1 --rate 5 --duration 1"
@@ -20,8 +21,8 @@ def delayed(seconds):
 
 
 def before_publish(monkeypatch, action):
-    """`action` gets the number of each call: 0 is the check before the run."""
-    publish, calls = BlockingCalls.resourceUpdated, count()
+    """`action` gets the number of each call, from 1."""
+    publish, calls = BlockingCalls.resourceUpdated, count(1)
 
     def patched(*arguments):
         action(next(calls))
@@ -47,6 +48,14 @@ def test_a_healthy_cluster_passes_with_every_kind_of_listener(loadtest, shop):
     assert report["incidents"] == []
 
 
+def test_the_check_before_a_run_notifies_nobody(loadtest, shop):
+    with Stream(shop.urls[0], "orders://0", "orders://end") as witness:
+        report = loadtest([f"{shop.workers[0].origin}/nothing"], "--listeners 1 --settle 0.5")
+        assert (report["exit_code"], report["publishes"]["succeeded"]) == (2, 0)
+        shop.mcp.blocking.resourceUpdated("Shop", "orders://end")
+        assert witness.uris_before("orders://end") == []
+
+
 def test_a_deaf_worker_fails_the_run_and_is_named(loadtest, shop):
     with LocalCluster("tests.apps.shop", 1, redis_url=shop.redis_url, cwd=ROOT) as elsewhere:
         # Three publishes reach few of the ten URIs, so the final round has to find the rest.
@@ -57,11 +66,11 @@ def test_a_deaf_worker_fails_the_run_and_is_named(loadtest, shop):
 
 
 def test_a_known_delay_is_reported_to_within_a_tenth_and_misses_the_threshold(loadtest, shop):
-    with serving(relay(shop.workers[0], delayed(1))) as url:
+    with serving(relay(shop.workers[0], delayed(2))) as url:
         report = loadtest([url], "--listeners 20 --rate 20 --duration 1 --max-p99 500")
     assert report["latency_ms"]["count"] == 20
-    assert 1000 <= report["latency_ms"]["p50"] <= 1100
-    assert 1000 <= report["final_round_latency_ms"]["p50"] <= 1100
+    assert 2000 <= report["latency_ms"]["p50"] <= 2200
+    assert 2000 <= report["final_round_latency_ms"]["p50"] <= 2200
     assert (report["exit_code"], report["listeners"]["stale"]) == (1, 0)
     assert "over --max-p99 500 ms" in report["reasons"][0]
 
@@ -116,8 +125,7 @@ def test_a_failed_publish_is_not_owed(loadtest, shop, monkeypatch):
 
 def test_a_run_in_which_no_publish_succeeds_does_not_pass(loadtest, shop, monkeypatch):
     def fail(call):
-        if call:
-            raise BusUnavailableError("Redis is away.")
+        raise BusUnavailableError("Redis is away.")
 
     before_publish(monkeypatch, fail)
     report = loadtest(shop.urls)

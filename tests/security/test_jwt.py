@@ -57,7 +57,7 @@ async def test_every_other_token_is_refused(issuer, verify):
 
 async def test_a_remembered_token_still_expires(issuer, verify):
     await verify(issuer.token())
-    token = issuer.token(exp=(expires_at := time.time() + 0.5))
+    token = issuer.token(exp=(expires_at := time.time() + 2))
     assert await verify(token)
     await eventually(lambda: time.time() > expires_at)
     assert await verify(token) is None

@@ -4,10 +4,8 @@ With `secure`, every port takes only TLS with a client certificate, and `url` na
 a permission error recommends.
 """
 
-import random
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +20,7 @@ from redis.retry import Retry
 from mcp_cluster.events.redis.failures import ACL_RULES, SENTINEL_ACL_RULES
 from mcp_cluster.events.redis.layout import Layout
 from tests.support.certificates import self_signed
+from tests.support.processes import free_port
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
@@ -33,18 +32,6 @@ PASSWORD = "s3cr:t/p@ss#word"
 ADMIN_PASSWORD = "for-the-harness"
 
 _FAILURE_TIMEOUT_MS = 1500
-_ports = random.SystemRandom()
-_taken = set()
-
-
-def _port():
-    """Below the range of outgoing connections, so that none takes it while its server restarts."""
-    while True:
-        port = _ports.randrange(15000, 32000)
-        with suppress(OSError), socket.create_server((HOST, port)):
-            if port not in _taken:
-                _taken.add(port)
-                return port
 
 
 def until(condition, timeout=60):
@@ -59,7 +46,7 @@ def until(condition, timeout=60):
 
 class Node:
     def __init__(self, deployment, *lines, sentinel=False):
-        self.port = _port()
+        self.port = free_port()
         self.folder = deployment.folder / str(self.port)
         self.folder.mkdir()
         config = self.folder / "redis.conf"
@@ -236,7 +223,7 @@ class Cluster(Deployment):
     def _start(self):
         self.nodes, self._gossip = [], []
         for _ in range(6):
-            bus_port = _port()
+            bus_port = free_port()
             proxy = self.stack.enter_context(Proxy(bus_port))
             lines = ["cluster-enabled yes", f"cluster-node-timeout {_FAILURE_TIMEOUT_MS}", f"cluster-port {bus_port}"]
             lines += [f"cluster-announce-bus-port {proxy.port}", f"cluster-announce-ip {HOST}"]

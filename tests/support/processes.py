@@ -1,8 +1,10 @@
 import os
+import random
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from itertools import cycle, islice
 
 import psutil
 
@@ -10,10 +12,25 @@ from tests.support.schema import ROOT
 from tests.support.waiting import wait_until
 from tests.support.wire import fetch
 
+_PORTS_A_PROCESS = 1000
+
+
+def _own_ports():
+    """A range for each of pytest's processes, below the kernel's own for port 0 and outgoing connections."""
+    number = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 15000 + number % 17 * _PORTS_A_PROCESS
+    return cycle(random.SystemRandom().sample(range(first, first + _PORTS_A_PROCESS), _PORTS_A_PROCESS))
+
+
+_ports = _own_ports()
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
+    """Nothing else takes it before its server starts, or while that restarts."""
+    for port in islice(_ports, _PORTS_A_PROCESS):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("Every port in this process's range is taken.")
 
 
 def gone(processes):

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import click
 
-from benchmarks import chart, report, rounds
+from benchmarks import chart, profiling, report, rounds
 from benchmarks.contenders import CONTENDERS, REDIS
-from benchmarks.processes import cores
+from benchmarks.processes import Failure, cores
 from benchmarks.scenarios import ALSO, MAIN, SCENARIOS, Within
 
 GROUPS = {"main": MAIN, "also": ALSO}
@@ -30,9 +30,13 @@ def in_a_directory(context, parameter, path):
     return path
 
 
+def asked_for(names):
+    return list(dict.fromkeys(name for each in names or SCENARIOS for name in GROUPS.get(each, [each])))
+
+
 def plan(asked, named):
     """Who runs in each scenario. One that a goal refers to is added, for mcp_cluster alone."""
-    asked = {name for each in asked or SCENARIOS for name in GROUPS.get(each, [each])}
+    asked = asked_for(asked)
     goals = (row.goal for name in asked for row in SCENARIOS[name].rows)
     baselines = {goal.scenario for goal in goals if isinstance(goal, Within)}
     for name, scenario in SCENARIOS.items():
@@ -53,10 +57,11 @@ def plan(asked, named):
 )
 @click.option("--rounds", "count", type=click.IntRange(1), help="Samples of each figure: 3, or 1 with --quick.")
 @click.option("--quick", is_flag=True, help="A tenth of the listeners and the time, to check the set-up.")
+@click.option("--profile", is_flag=True, help="Only show where our worker spends its time in each scenario.")
 @click.option("--json", "json_file", type=OUTPUT, callback=in_a_directory, help="Write every sample.")
 @click.option("--chart", "chart_file", type=OUTPUT, callback=in_a_directory, help="Draw the main ratios as SVG.")
 @click.option("--markdown", "markdown_file", type=OUTPUT, callback=in_a_directory, help="Write the tables.")
-def main(scenarios, named, count, quick, json_file, chart_file, markdown_file):
+def main(scenarios, named, count, quick, profile, json_file, chart_file, markdown_file):
     """Measure mcp_cluster beside its peers, in all scenarios or those named.
 
     Exits with 1 if a contender gave a wrong answer or none. A missed goal is only reported.
@@ -82,6 +87,14 @@ def main(scenarios, named, count, quick, json_file, chart_file, markdown_file):
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     worker_core, load_core = cores()
     os.sched_setaffinity(0, {load_core})
+
+    if profile:
+        for name in asked_for(scenarios):
+            try:
+                click.echo("\n" + profiling.table(name, quick, (worker_core, load_core)))
+            except Failure as failure:
+                raise click.ClickException(str(failure)) from None
+        return
 
     for name, contenders in steps:
         start, scenario = time.monotonic(), rounds.sized(name, quick)

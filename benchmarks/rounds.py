@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from benchmarks import tokens
@@ -24,14 +24,22 @@ def sized(name, quick):
     return replace(scenario, sizes=scenario.sizes | smaller)
 
 
-def samples(name, contender, quick, cores):
+@contextmanager
+def serving(name, contender, quick, cores):
+    """Gives the running contender, and the generator of its samples."""
     scenario, pace = sized(name, quick), QUICK if quick else 1
     if scenario.shape.jwt:
         os.environ["BENCH_PUBLIC_KEY"] = tokens.public_key()
     with started(contender, scenario.shape, cores) as (tree, port):
         warm_up = (JIT_WARM_UP_SECONDS if CONTENDERS[contender].jit else WARM_UP_SECONDS) / pace
         server = Running(contender, scenario.shape, tree, port, warm_up, SAMPLE_SECONDS / pace)
-        yield from scenario.job(server, **scenario.sizes)
+        with closing(scenario.job(server, **scenario.sizes)) as job:
+            yield server, job
+
+
+def samples(name, contender, quick, cores):
+    with serving(name, contender, quick, cores) as (_, job):
+        yield from job
 
 
 def run(name, contenders, rounds, quick, cores):

@@ -235,7 +235,7 @@ def test_a_template_declared_as_an_exact_uri_is_refused():
 @pytest.mark.parametrize(
     ("template", "uri"),
     [
-        ("r://vN/{a}", "r://vN/1"),
+        ("r://vN/{a}", "r://vN/1.0"),
         ("r://{a}/vN", "r://1/vN"),
         ("r://{a}.vN", "r://1.vN"),
         ("r://vN-{a}", "r://vN-1"),

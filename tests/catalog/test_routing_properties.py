@@ -1,11 +1,12 @@
 import string
+from contextlib import suppress
 from itertools import combinations
 from urllib.parse import quote
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mcp_cluster.catalog.routing import Router
+from mcp_cluster.catalog.routing import RouteError, Router
 from mcp_cluster.protocol.template import Template
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -89,3 +90,41 @@ def test_keys_are_equal_exactly_when_target_and_variables_are(texts, random):
         named.append(((host, variables), key))
     for (one, one_key), (other, other_key) in combinations(named, 2):
         assert (one == other) == (one_key == other_key)
+
+
+RIVALS = [
+    "r://x/{a}",
+    "r://x/{b}{?q}",
+    "r://x/{a}-1",
+    "r://x/{a:1}",
+    "r://x/{a}/{b}",
+    "r://x/y/{a}",
+    "r://x/y{?q}",
+    "r://x{/a}",
+    "r://x/{+a}",
+    "r://{a}",
+    "r://{a}/y",
+    "r://{a}/long-word",
+    "r://{+a}/long-word",
+    "R://z/{a}",
+    "https://{a}",
+    "https://x/{a}",
+]
+
+
+def spelled_out(uri):
+    """The same URI, with an escape that makes the router search for it."""
+    return f"{uri[:-1]}%{ord(uri[-1]):02X}"
+
+
+@seeded
+@given(st.lists(st.sampled_from(RIVALS), min_size=1, max_size=4, unique=True))
+def test_a_plain_uri_resolves_as_its_escaped_spelling_does_among_any_rivals(texts):
+    router = Router()
+    router.add_exact("r://x/exact?", "exact")
+    for text in texts:
+        with suppress(RouteError):
+            router.add_template(Template(text), text)
+        for stem in ("r:/", "r://x", "r://x/y", "r://z", "R://z", "https:/", "https://x"):
+            for last in ("y", "Y", "7", "a-1", "long-word", "exact"):
+                assert router.resolve(f"{stem}/{last}") == router.resolve(spelled_out(f"{stem}/{last}"))

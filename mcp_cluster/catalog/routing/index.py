@@ -65,23 +65,33 @@ class Node(Generic[E]):
             return found
         return found + (node.ending.few or node.ending.sift(text))
 
+    def rivals_after(self, segments: Sequence[str]) -> int:
+        """How many entries `find` could give for these segments and any one more."""
+        if segments:
+            children = [self.literals.get(segments[0]), self.variable]
+            below = sum(child.rivals_after(segments[1:]) for child in children if child)
+        else:
+            children = [*self.literals.values(), self.variable]
+            below = sum(len(child.ending.entries) for child in children if child and child.ending)
+        return below + (len(self.spanning.entries) if self.spanning else 0)
+
 
 class _Bucket(Generic[E]):
-    __slots__ = ("_entries", "_sieve", "few")
+    __slots__ = ("_sieve", "entries", "few")
 
     def __init__(self) -> None:
-        self._entries: list[E] = []
+        self.entries: list[E] = []
         self._sieve: _Sieve[E] | None = None
         self.few: tuple[E, ...] = ()
 
     def add(self, entry: E) -> None:
-        self._entries.append(entry)
+        self.entries.append(entry)
         self._sieve = None
-        self.few = tuple(self._entries) if len(self._entries) <= _FEW else ()
+        self.few = tuple(self.entries) if len(self.entries) <= _FEW else ()
 
     def sift(self, text: str) -> tuple[E, ...]:
         if self._sieve is None:
-            self._sieve = _Sieve(self._entries)
+            self._sieve = _Sieve(self.entries)
         return self._sieve.sift(text)
 
 

@@ -17,18 +17,18 @@ _WORD = re.compile(r"[\w.~-]+")
 
 
 class Pattern(Generic[T]):
-    __slots__ = ("_by_parameter", "_form_rank", "best", "rank", "words")
+    __slots__ = ("_by_parameter", "_form_rank", "best", "form", "rank", "words")
 
     def __init__(self, route: Route[T], form: Form | HandMatch, position: int = 0) -> None:
         self.words = frozenset(_WORD.findall(form.literals))
         self._form_rank = form.rank
         self._by_parameter: dict[str, list[Reader[T]]] = {}
-        self._lead((route, form.read), position)
+        self._lead(route, form, position)
 
     def add(self, route: Route[T], form: Form, position: int) -> None:
         reader = (route, form.read)
         if route.precedence < self.best[0][0].precedence:
-            self._lead(reader, position)
+            self._lead(route, form, position)
         for name in (*form.query.required, *form.query.optional):
             insort(self._by_parameter.setdefault(name, []), reader, key=lambda each: each[0].precedence)
 
@@ -43,7 +43,8 @@ class Pattern(Generic[T]):
                 fewest = knowing
         return fewest or self.best
 
-    def _lead(self, reader: Reader[T], position: int) -> None:
+    def _lead(self, route: Route[T], form: Form | HandMatch, position: int) -> None:
+        self.form = form
         #: The one reader to try on a URI without parameters.
-        self.best = (reader,)
-        self.rank = (self._form_rank, reader[0].precedence, position)
+        self.best: tuple[Reader[T]] = ((route, form.read),)
+        self.rank = (self._form_rank, route.precedence, position)

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Hashable
 from operator import attrgetter
 from typing import Any, Generic
@@ -15,6 +16,8 @@ from mcp_cluster.protocol.uri import ESCAPED_SLASH, UriError, check_uri, decode_
 Resolved = tuple[T, dict[str, Any], Hashable]
 
 _RANK = attrgetter("rank")
+# A segment that is spelled one way only, and is safe in a path.
+_is_word = re.compile(r"[A-Za-z0-9_~-]++").fullmatch
 
 
 class Router(Generic[T]):
@@ -25,7 +28,7 @@ class Router(Generic[T]):
         self._index: Node[Pattern[T]] = Node()
         self._patterns: dict[Hashable, Pattern[T]] = {}
         self._declared: dict[Hashable, Route[T]] = {}
-        self._shadows: dict[Hashable, tuple[T, str]] | None = None
+        self._is_prepared = False
 
     def add_exact(self, uri: str, target: T) -> None:
         try:
@@ -37,7 +40,7 @@ class Router(Generic[T]):
             raise RouteError(f"The URI {uri!r} is declared twice; give each resource its own", earlier[0])
         normal = encode_uri(decoded)
         self._exact[uri] = self._exact[normal] = self._exact_decoded[decoded] = (target, normal)
-        self._shadows = None
+        self._is_prepared = False
 
     def add_template(
         self,
@@ -51,7 +54,7 @@ class Router(Generic[T]):
         forms = [] if match else _forms(template)
         route = Route(template, target, hand_matched=match is not None, guarded=not allow_unsafe_paths)
         self._claim(route, [template.text] if match else [template.text, _inverse_pattern(forms)])
-        self._shadows = None
+        self._is_prepared = False
         if match:
             hand_match = HandMatch(template, match)
             self._index.add(Pattern(route, hand_match), hand_match.head, hand_match.spans)
@@ -70,27 +73,31 @@ class Router(Generic[T]):
         exact = self._exact.get(uri)
         if exact is not None:
             return exact[0], {}, exact[1]
-        if is_plain(uri):
-            decoded, segments, suffix = uri, uri.split("/"), NO_SUFFIX
+        if not self._is_prepared:
+            self._prepare()
+        stem, _, last = uri.rpartition("/")
+        if (sole := self._by_stem.get(stem)) and _is_word(last):
+            route, variables = sole[0], {sole[1]: last}
         else:
-            decoded = decode_uri(uri)
-            exact = self._exact_decoded.get(decoded)
-            if exact is not None:
-                return exact[0], {}, exact[1]
-            segments, suffix = split_uri(decoded)
-
-        found = self._match(decoded, segments, suffix)
-        if found is None:
-            return None
-        route, variables = found
-        # Without escapes, a query or a fragment, only a value that spans segments can hold a slash.
-        if route.spans or suffix is not NO_SUFFIX or "%" in uri or ".." in uri:
-            route.guard(variables)
-            if ESCAPED_SLASH in decoded and (respelled := _with_real_slashes(route, variables, decoded)):
-                return self.resolve(respelled)
+            if is_plain(uri):
+                decoded, segments, suffix = uri, uri.split("/"), NO_SUFFIX
+            else:
+                decoded = decode_uri(uri)
+                exact = self._exact_decoded.get(decoded)
+                if exact is not None:
+                    return exact[0], {}, exact[1]
+                segments, suffix = split_uri(decoded)
+            found = self._match(decoded, segments, suffix)
+            if found is None:
+                return None
+            route, variables = found
+            # Without escapes, a query or a fragment, only a value that spans segments can hold a slash.
+            if route.spans or suffix is not NO_SUFFIX or "%" in uri or ".." in uri:
+                route.guard(variables)
+                if ESCAPED_SLASH in decoded and (respelled := _with_real_slashes(route, variables, decoded)):
+                    return self.resolve(respelled)
         key = route.key(variables)
-        shadows = self._shadows if self._shadows is not None else self._find_shadows()
-        if shadows and (exact := shadows.get(key)):
+        if self._shadows and (exact := self._shadows.get(key)):
             return exact[0], {}, exact[1]
         return route.target, variables, key
 
@@ -106,6 +113,23 @@ class Router(Generic[T]):
                         return route, variables
         return None
 
+    def _prepare(self) -> None:
+        self._shadows = self._find_shadows()
+        self._by_stem = self._find_stems()
+        self._is_prepared = True
+
+    def _find_stems(self) -> dict[str, tuple[Route[T], str]]:
+        """The commonest template is a literal stem and one last variable. With no rival, it needs no search."""
+        stems = {}
+        for pattern in self._patterns.values():
+            form = pattern.form
+            if isinstance(form, Form) and form.last_variable:
+                head = [segment for segment in form.head if segment is not None]
+                stem = "/".join(head)
+                if is_plain(f"{stem}/A") and self._index.rivals_after(head) == 1:
+                    stems[stem] = pattern.best[0][0], form.last_variable
+        return stems
+
     def _find_shadows(self) -> dict[Hashable, tuple[T, str]]:
         """The keys that templates would give to exact URIs.
 
@@ -115,7 +139,6 @@ class Router(Generic[T]):
         for decoded in sorted(self._exact_decoded):
             if found := self._match(decoded, *split_uri(decoded), by_hand=False):
                 shadows[found[0].key(found[1])] = self._exact_decoded[decoded]
-        self._shadows = shadows
         return shadows
 
     def _claim(self, route: Route[T], claims: list[Hashable]) -> None:

@@ -88,6 +88,13 @@ class Form:
         return tokens, self.runs_on, self.stray and frozenset(self.query.optional.items())
 
     @property
+    def last_variable(self) -> str | None:
+        """Its name, if the form is literal segments and then one that a variable fills."""
+        if self._just_segments and [at for at, _ in self._whole] == [len(self.head) - 1]:
+            return self._whole[0][1]
+        return None
+
+    @property
     def literals(self) -> str:
         return "".join(token if isinstance(token, str) else " " for token in self.tokens)
 

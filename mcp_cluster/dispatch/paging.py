@@ -19,6 +19,11 @@ from mcp_cluster.protocol.jsonrpc import Json
 
 # Bounds one request's work when the caller may see few of very many rows. Such a page is short, or empty.
 _FETCHES_A_PAGE = 25
+# Cursors from other releases may start a page anywhere.
+_MOST_KEPT_PAGES = 1000
+
+Position = tuple[str, Any]
+Page = tuple[orjson.Fragment, Position | None]
 
 
 @dataclass(slots=True)
@@ -68,19 +73,22 @@ class Paginator:
         self._sections = sorted(sections, key=lambda section: section.name)
         personal = any(section.depends_on_caller for section in sections)
         self._scope = "private" if personal else site.catalog.cache.scope
+        # A list that is the same for everybody never changes, so each of its pages is joined once.
+        self._pages: dict[Position, Page] | None = None if personal else {}
 
     async def __call__(self, call: Call, request: McpRequest) -> Json:
         site = self._site
         binding = site.binding("cursor", request)
-        start = ("", None)
+        section, after = "", None
         if (cursor := request._params.get("cursor")) is not None:
             try:
-                start = site.shared.sealer.open(cursor, binding)
+                section, after = site.shared.sealer.open(cursor, binding)
             except BrokenSeal as cause:
                 raise McpError(f"The cursor {cause}. List again without one.") from None
-        listings, position = await self._fill(call, request, *start)
+        kept = self._pages and self._pages.get((section, after))
+        items, position = kept or await self._page(call, request, section, after)
         result = {
-            self._field: orjson.Fragment(b"[%b]" % b",".join(listings)),
+            self._field: items,
             "ttlMs": site.catalog.cache.ttl_ms,
             # A cursor is bound to its caller, so a signed-in caller's pages are of no use to others.
             "cacheScope": "private" if request._caller.identity and (position or cursor) else self._scope,
@@ -92,9 +100,16 @@ class Paginator:
             result["ttlMs"] = min(site.catalog.cache.ttl_ms, int(lifetime * 500))
         return result
 
+    async def _page(self, call: Call, request: McpRequest, section: str, after: Any) -> Page:
+        listings, position = await self._fill(call, request, section, after)
+        page = orjson.Fragment(b"[%b]" % b",".join(listings)), position
+        if self._pages is not None and len(self._pages) < _MOST_KEPT_PAGES:
+            self._pages[section, after] = page
+        return page
+
     async def _fill(
         self, call: Call, request: McpRequest, first_section: str, first_after: Any
-    ) -> tuple[list[bytes], tuple[str, Any] | None]:
+    ) -> tuple[list[bytes], Position | None]:
         """Look one visible row beyond the page, so that hidden items never cause a further one."""
         size = self._site.shared.settings.page_size
         listings: list[bytes] = []

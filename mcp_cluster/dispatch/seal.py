@@ -4,18 +4,16 @@ A token is `v1.` and the URL-safe Base64 of AES-SIV over `[expires_at, value]`. 
 it, and it opens only for the same binding: its purpose, server, caller and so on.
 """
 
-import binascii
 import hashlib
 import hmac
 import time
-from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import orjson
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+from pybase64 import b64decode, b64encode_as_string
 
 from mcp_cluster.protocol import json
 
@@ -29,7 +27,19 @@ class BrokenSeal(Exception):
 
 
 def _spell(sealed: bytes) -> str:
-    return _VERSION + urlsafe_b64encode(sealed).rstrip(b"=").decode()
+    return _VERSION + b64encode_as_string(sealed, b"-_").rstrip("=")
+
+
+def _read(token: object) -> bytes:
+    """Nothing, unless the token is exactly as `_spell` writes it."""
+    if not isinstance(token, str):
+        return b""
+    text = token.removeprefix(_VERSION)
+    try:
+        sealed = b64decode(text + "=" * (-len(text) % 4), b"-_", True)
+    except ValueError:
+        return b""
+    return sealed if _spell(sealed) == token else b""
 
 
 class Sealer:
@@ -40,19 +50,17 @@ class Sealer:
         self.fingerprints = [hashlib.sha256(key).hexdigest()[:8] for key in derived]
 
     def seal(self, value: object, binding: Sequence[str], ttl: float) -> str:
-        text = json.dumps((round(time.time() + ttl, 3), value))
+        text = json.dumps((int((time.time() + ttl) * 1000) / 1000, value))
         return _spell(self._ciphers[0].encrypt(text + b" " * (-len(text) % _BLOCK), [orjson.dumps(binding)]))
 
     def open(self, token: object, binding: Sequence[str]) -> Any:
-        sealed = b""
-        if isinstance(token, str):
-            with suppress(binascii.Error, ValueError):
-                sealed = urlsafe_b64decode(token.removeprefix(_VERSION) + "==")
-        # The decoder skips stray characters, so an edited token could otherwise pass.
-        for cipher in self._ciphers if sealed and _spell(sealed) == token else ():
-            with suppress(InvalidTag, ValueError):
+        sealed = _read(token)
+        for cipher in self._ciphers if sealed else ():
+            try:
                 expires_at, value = orjson.loads(cipher.decrypt(sealed, [orjson.dumps(binding)]))
-                if expires_at < time.time():
-                    raise BrokenSeal("has expired")
-                return value
+            except (InvalidTag, ValueError):
+                continue
+            if expires_at < time.time():
+                raise BrokenSeal("has expired")
+            return value
         raise BrokenSeal("was not issued for this request and caller")

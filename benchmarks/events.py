@@ -106,7 +106,7 @@ def unwanted_uris(number):
 
 def unwanted(server, listeners, backlog=False):
     """Worker CPU for a message of one URI. With a backlog it reads many at a time, as a busy worker does."""
-    uris = unwanted_uris(500)
+    uris = unwanted_uris(5000)  # so many that the wanted event at the end, and the signals, add little to each
 
     def step(publish, heard):
         cpu = server.tree.cpu()

@@ -49,6 +49,7 @@ class LineConnection:
     def __init__(self, dispatcher: Dispatcher, identity: Identity | None, write: Callable[[bytes], None]) -> None:
         self._dispatcher = dispatcher
         self._settings = dispatcher.site.shared.settings
+        self._loop = asyncio.get_running_loop()
         self.caller = Caller()
         self.caller.identity = identity
         self._session: LocalSession | None = None
@@ -89,7 +90,7 @@ class LineConnection:
                 duplicate, id = id, None  # An answer under this id would be taken for the first request's.
                 raise McpError(f"The id {quoted(duplicate)} belongs to an unfinished request.", INVALID_REQUEST)
             else:
-                self.requests[id] = asyncio.create_task(self._answer(id, message))
+                self.requests[id] = self._loop.create_task(self._answer(id, message))
         except McpError as error:
             self._send(jsonrpc.encode_error(id, error))
 
@@ -118,7 +119,7 @@ class LineConnection:
                 reply = self._dispatcher.encode(id, result)
         except McpError as error:
             reply = jsonrpc.encode_error(id, error)
-        if self.requests.get(id) is asyncio.current_task():  # Otherwise it has been cancelled.
+        if self.requests.get(id) is asyncio.current_task(self._loop):  # Otherwise it has been cancelled.
             del self.requests[id]
             if reply:
                 self._send(reply)

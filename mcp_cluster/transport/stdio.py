@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from io import BufferedReader
 from queue import SimpleQueue
 from typing import BinaryIO
 
@@ -14,10 +15,10 @@ from mcp_cluster.dispatch.dispatcher import Dispatcher
 from mcp_cluster.transport.lines import LineConnection
 
 _BACKLOG_BYTES = 256 * 1024
-_LINES_AHEAD = 256
+_READ_BYTES = 32 * 1024
 
 
-def claim_standard_streams() -> tuple[BinaryIO, BinaryIO]:
+def claim_standard_streams() -> tuple[BufferedReader, BinaryIO]:
     """Keep the real streams for the protocol. Whatever else prints, a child process too, reaches standard error."""
     streams = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(2, 1)
@@ -28,7 +29,9 @@ def claim_standard_streams() -> tuple[BinaryIO, BinaryIO]:
 
 
 class Stdio:
-    def __init__(self, dispatcher: Dispatcher, identity: Identity | None, input: BinaryIO, output: BinaryIO) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, identity: Identity | None, input: BufferedReader, output: BinaryIO
+    ) -> None:
         self._input = input
         self._output = output
         self._shared = dispatcher.site.shared
@@ -38,7 +41,7 @@ class Stdio:
         self._queued = 0
         self._written = 0
         self._backed_up = False
-        self._read_ahead = threading.Semaphore(_LINES_AHEAD)
+        self._read_ahead = threading.Semaphore(2)
         self._may_read = threading.Event()
         self._may_read.set()
 
@@ -60,20 +63,28 @@ class Stdio:
         await asyncio.to_thread(writer.join, max(0.5, deadline - self._loop.time()))
 
     def _read(self) -> None:
+        # Enough of a line to show that it is too long.
         longest = self._shared.settings.max_body_bytes + 3
+        unfinished = bytearray()
         with suppress(OSError, RuntimeError):
-            while line := self._input.readline(longest):
-                rest = line
-                while len(rest) == longest and not rest.endswith(b"\n"):
-                    rest = self._input.readline(longest)
-                self._may_read.wait()
-                self._read_ahead.acquire()
-                self._loop.call_soon_threadsafe(self._feed, line)
+            while chunk := self._input.read1(_READ_BYTES):
+                lines = chunk.split(b"\n")
+                unfinished += lines[0][: max(0, longest - len(unfinished))]
+                if len(lines) > 1:
+                    self._hand_over([bytes(unfinished), *lines[1:-1]])
+                    unfinished[:] = lines[-1]
+            self._hand_over([bytes(unfinished)])
         self._stop()
 
-    def _feed(self, line: bytes) -> None:
+    def _hand_over(self, lines: list[bytes]) -> None:
+        self._may_read.wait()
+        self._read_ahead.acquire()
+        self._loop.call_soon_threadsafe(self._feed, lines)
+
+    def _feed(self, lines: list[bytes]) -> None:
         self._read_ahead.release()
-        self._connection.feed(line)
+        for line in lines:
+            self._connection.feed(line)
 
     def _write(self, data: bytes) -> None:
         self._queued += len(data)

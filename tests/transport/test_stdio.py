@@ -119,13 +119,22 @@ def test_a_slow_request_blocks_no_other_and_gets_no_answer_once_cancelled(bureau
 
 @pytest.mark.parametrize(
     ("line", "code"),
-    [(b"{oops", -32700), (b'"\xff"', -32700), (b"[]", -32600), (b'{"id":1}', -32600), (b"x" * 10_000, 413)],
+    [(b"{oops", -32700), (b'"\xff"', -32700), (b"[]", -32600), (b'{"id":1}', -32600), (b"x" * 200_000, 413)],
     ids=lambda value: str(value)[:12],
 )
 def test_a_bad_line_gets_one_error_and_the_next_is_served(bureau, line, code):
     bureau.write(line)
     assert bureau.next()["error"]["code"] == code
     assert bureau.read("notes://a") == "a"
+
+
+def test_lines_are_whole_however_they_are_cut_and_the_last_needs_no_line_end():
+    texts = {id: "ü" * (id % 50 + 1) for id in range(1000)}
+    lines = [encode_request(id, "resources/read", {"uri": f"notes://{text}"}) for id, text in texts.items()]
+    lines[500] += b" " * 100_000
+    done = run_cli("stdio", *BUREAU, input=b"\n".join(lines).decode())
+    replies = map(json.loads, done.stdout.splitlines())
+    assert {reply["id"]: reply["result"]["contents"][0]["text"] for reply in replies} == texts
 
 
 def test_a_bom_crlf_and_blank_lines_make_no_difference(bureau):

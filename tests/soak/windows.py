@@ -1,5 +1,6 @@
 """Measures the times and windows that docs/guarantees.md states."""
 
+import asyncio
 import statistics
 import time
 from contextlib import AsyncExitStack, contextmanager, nullcontext
@@ -8,11 +9,12 @@ from itertools import product
 from tests.soak.fleet import SERVER, Listener, item, listening, workers_on
 from tests.support import faults
 from tests.support.deployments import HOST, Cluster, Sentinel, Standalone, until
-from tests.support.hosting import hosted, job, vitals
+from tests.support.hosting import bus_is, hosted, job, vitals
 from tests.support.waiting import eventually
 
 _PUBLISHES = 2000
 _FAILOVERS = 5
+_PARTITION = 10
 
 
 def _publish_time(name, url):
@@ -64,6 +66,42 @@ async def _moving_address(redis):
     )
 
 
+async def _takeover_against_the_majority(redis):
+    """The old master keeps another shard's master, which a job asks. A worker asks the third, beside the new master."""
+    replica, (job_side, worker_side) = redis.replica, redis.other_masters()
+    promoted = [replica, next(node for node in redis.nodes if node.follows(job_side))]  # so each side has every slot
+    publisher = job(f"redis+cluster://{HOST}:{job_side.port}")
+    with workers_on(f"redis+cluster://{HOST}:{worker_side.port}", 1) as cluster:
+        async with AsyncExitStack() as stack:
+            with redis.cut_off(worker_side, *promoted):
+                for each in promoted:
+                    each("CLUSTER", "FAILOVER", "TAKEOVER")
+                until(lambda: redis.owner_by(worker_side) is replica)
+                parted_at = time.time()
+                listener = Listener(cluster.urls[0], item(1))
+                await stack.enter_async_context(listening([listener]))
+                returned_at = []
+
+                async def publish():
+                    await asyncio.to_thread(publisher.resourceUpdated, SERVER, listener.uri)
+                    returned_at.append(time.time())
+                    await asyncio.sleep(0.05)
+
+                while time.time() < parted_at + _PARTITION:
+                    await publish()
+                assert bus_is("up", listener.url), "the worker knew that it was cut off"
+            healed_at = time.time()
+            heard_meanwhile = len(listener.heard_at)
+            while len(listener.heard_at) == heard_meanwhile:
+                await publish()
+    last, again = listener.heard_at[heard_meanwhile - 1 : heard_meanwhile + 1]
+    print(
+        f"After a takeover against the majority, a listener heard nothing for the last {healed_at - last:.1f} s of a "
+        f"{_PARTITION} s partition, in which {sum(last < at < healed_at for at in returned_at)} publishes returned. "
+        f"It heard again {again - healed_at:.2f} s after the end."
+    )
+
+
 def _exit_time(redis_url, way, stalled):
     quiet = [] if way == "serve" else ["--log-level", "warning"]
     with hosted(way, redis_url, *quiet, MCP_LOG_LEVEL="error") as host, host.stall() if stalled else nullcontext():
@@ -92,4 +130,5 @@ async def run(options, random):
             return lambda: [redis.owner_by(each) for each in witnesses]
 
         _disagreement(redis, _takeover, other_masters)
+        await _takeover_against_the_majority(redis)
     return True

@@ -272,11 +272,12 @@ class Cluster(Deployment):
         until(is_healthy)
 
     @contextmanager
-    def cut_off(self, node):
+    def cut_off(self, *side):
         """From the other nodes, and not from clients. Each message between nodes starts with its sender's id."""
         with ExitStack() as stack:
-            for each, proxy in zip(self.nodes, self._gossip, strict=True):
-                stack.enter_context(proxy.black_hole(b"" if each is node else node.id.encode()))
+            for node, proxy in zip(self.nodes, self._gossip, strict=True):
+                across = [other for other in self.nodes if (other in side) != (node in side)]
+                stack.enter_context(proxy.black_hole(*(other.id.encode() for other in across)))
             yield
 
 

@@ -31,7 +31,7 @@ class Proxy:
         self.target_port = target_port
         self._idle_limit = idle_limit
         self._routes = set()
-        self._hole = None
+        self._holes = ()
         self._bait = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
@@ -45,13 +45,13 @@ class Proxy:
         self._thread.join()
 
     @contextmanager
-    def black_hole(self, greeting=b""):
-        """Drop all traffic of connections whose first bytes hold `greeting`. One that has lost any stays silent."""
-        self._hole = greeting
+    def black_hole(self, *greetings):
+        """Drop all traffic, or that of connections which began with a greeting. One that has lost any stays silent."""
+        self._holes = greetings or [b""]
         try:
             yield
         finally:
-            self._hole = None
+            self._holes = ()
 
     @contextmanager
     def swallowing(self, bait):
@@ -92,8 +92,8 @@ class Proxy:
                 route.last_traffic = time.monotonic()
                 if from_client and len(route.greeting) < _GREETING_SIZE:
                     route.greeting += data[:_GREETING_SIZE]
-                hole, bait = self._hole, self._bait
-                route.silenced |= hole is not None and hole in route.greeting
+                bait = self._bait
+                route.silenced |= any(hole in route.greeting for hole in self._holes)
                 if bait and not from_client and bait in data:
                     self.swallowed += 1
                 elif not route.silenced:

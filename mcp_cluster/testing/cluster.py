@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import socket
 import subprocess
 import sys
 import threading
@@ -33,17 +34,21 @@ class LocalWorker:
         self.port = 0
         self._lines: list[str] = []
         self._settled = threading.Event()
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "mcp_cluster", "serve", module, "--port", "0", *options],
-            env=env,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            start_new_session=True,  # Its owner stops it, after a Ctrl-C too.
-        )
+        self._lifeline, theirs = socket.socketpair()
+        with theirs:
+            options = ("--port", "0", "--lifeline", str(theirs.fileno()), *options)
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "mcp_cluster", "serve", module, *options],
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                encoding="utf-8",
+                errors="replace",
+                start_new_session=True,  # Its owner stops it, after a Ctrl-C too.
+            )
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -69,7 +74,7 @@ class LocalWorker:
 
     def _read(self) -> None:
         assert self.process.stdout
-        with self.process.stdout as lines:
+        with self._lifeline, self.process.stdout as lines:
             for line in lines:
                 self._lines.append(line)
                 if not self.url and (serving := _SERVING.search(line)):

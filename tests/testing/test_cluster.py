@@ -1,9 +1,15 @@
+import sys
+from subprocess import PIPE
+
+import psutil
 import pytest
 
 from mcp_cluster.testing import LocalCluster
 from tests.support.deployments import Standalone
+from tests.support.processes import gone, running
 from tests.support.proxy import Proxy
 from tests.support.schema import ROOT
+from tests.support.waiting import wait_until
 from tests.support.wire import Stream
 
 
@@ -27,3 +33,21 @@ def test_catching_up_fails_while_a_worker_that_beats_hears_nothing():
         with proxy.swallowing(b"probe"), pytest.raises(TimeoutError, match="did not catch up"):
             cluster.catchUp(timeout=0.5)
         cluster.catchUp()
+
+
+OWNER = """
+from mcp_cluster.testing import LocalCluster
+
+with LocalCluster("tests.apps.shop", 1):
+    print(flush=True)
+    input()
+"""
+
+
+def test_nothing_outlives_an_owner_that_is_killed():
+    with running([sys.executable, "-c", OWNER], stdin=PIPE, stdout=PIPE) as owner:
+        assert owner.stdout.readline()
+        started = psutil.Process(owner.pid).children(recursive=True)
+        assert len(started) >= 3  # serve, its worker and Redis
+        owner.kill()
+        wait_until(lambda: gone(started))

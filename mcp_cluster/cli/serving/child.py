@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from contextlib import suppress
 
@@ -19,18 +18,11 @@ from mcp_cluster.catalog.faults import CompileError
 from mcp_cluster.cli.logs import configure_logging
 from mcp_cluster.cli.modules import fall_back_to, load_app
 from mcp_cluster.cli.serving.fallback import Fallback
+from mcp_cluster.cli.serving.lifeline import stop_with
 from mcp_cluster.settings import ConfigurationError
 from mcp_cluster.transport.server import HttpServer
 
 _reported = threading.Event()
-
-
-def _stop_with(supervisor: socket.socket, patience: float) -> None:
-    with suppress(OSError):
-        supervisor.recv(1)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(patience)
-    os._exit(1)
 
 
 async def _serve(app: McpApp, listening: socket.socket, supervisor: socket.socket, on_fallback: bool) -> None:
@@ -74,8 +66,7 @@ def main(module: str, *descriptors: str) -> None:
         if on_fallback := fallback.is_taken_by(app.settings):
             os.environ["MCP_REDIS_URL"] = fallback.redis_url  # for jobs that a handler starts
         configure_logging(app.settings)
-        patience = app.settings.drain_delay + app.settings.drain_timeout + 2
-        threading.Thread(target=_stop_with, args=(supervisor, patience), daemon=True).start()
+        stop_with(supervisor, patience=app.settings.drain_delay + app.settings.drain_timeout + 2)
         uvloop.run(_serve(app, listening, supervisor, on_fallback))
     except Exception as error:
         if _reported.is_set():

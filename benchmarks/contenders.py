@@ -19,7 +19,8 @@ from pathlib import Path
 import orjson
 import redis
 
-from benchmarks.client import Crowd, NchanCrowd, notification
+from benchmarks.client import notification
+from benchmarks.crowd import Crowd, NchanCrowd
 from benchmarks.processes import Tree, accepts, expect, free_port
 from benchmarks.servers.shape import CHANNEL, SERVER, Shape
 

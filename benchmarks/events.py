@@ -12,11 +12,13 @@ from itertools import count
 import orjson
 import redis
 
-from benchmarks.client import Caller, Crowd, HttpSession, bearer
+from benchmarks.client import bearer
 from benchmarks.contenders import CONTENDERS, MCP_CLUSTER
+from benchmarks.crowd import Crowd
 from benchmarks.processes import PATIENCE, Failure, Remote, expect
 from benchmarks.requests import STRIDE, doc, requests
 from benchmarks.servers.shape import BARRED, CHANNEL, SERVER
+from benchmarks.sessions import Caller, HttpSession
 
 SHARED = "bench://items/shared"
 READS_A_SECOND = 500

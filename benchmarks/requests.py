@@ -5,9 +5,10 @@ from contextlib import closing
 from itertools import count
 
 from benchmarks import tokens
-from benchmarks.client import HttpSession, StdioSession, bearer
+from benchmarks.client import bearer
 from benchmarks.processes import expect
 from benchmarks.servers.shape import CITIES, PAGE
+from benchmarks.sessions import HttpSession, StdioSession
 
 STRIDE = 7919  # a prime, so that consecutive requests spread over a whole catalog
 

@@ -20,10 +20,8 @@ from mcp_cluster.protocol.errors import (
     UNSUPPORTED_VERSION,
     McpError,
     quoted,
-    retry_later,
 )
 from mcp_cluster.protocol.jsonrpc import Json, RequestId
-from mcp_cluster.settings import Settings
 
 LISTEN = "subscriptions/listen"
 
@@ -56,10 +54,6 @@ def check_version(version: str) -> None:
         raise McpError(f"Protocol version {quoted(version)} is not supported.", UNSUPPORTED_VERSION, data)
 
 
-def overloaded(settings: Settings, limit: str) -> McpError:
-    return retry_later(503, f"This worker has too many requests in flight ({settings.limit(limit)}).")
-
-
 class Dispatcher:
     """Takes requests whose `_meta` has been checked. Raises only McpError."""
 
@@ -90,14 +84,12 @@ class Dispatcher:
         started = perf_counter()
         outcome = "ok"
         # A crowd of listeners that reconnects must not lock out ordinary requests, nor they it.
-        kind = request.method == LISTEN
-        call = Call(shared.streams.gatekeeper.runtime if kind else shared.runtime, request)
-        in_flight = shared.in_flight
-        in_flight[kind] += 1
+        if request.method == LISTEN:
+            call, places = Call(shared.streams.gatekeeper.runtime, request), shared.listens
+        else:
+            call, places = Call(shared.runtime, request), shared.requests
         try:
-            if in_flight[kind] > (shared.streams.capacity if kind else shared.settings.max_requests):
-                raise overloaded(shared.settings, "max_listeners" if kind else "max_requests")
-            with Watch(shared.watchdog, shared.settings.handler_timeout):
+            with places, Watch(shared.watchdog, shared.settings.handler_timeout):
                 try:
                     result = await method(call, request)
                 except BaseException as error:
@@ -113,7 +105,6 @@ class Dispatcher:
                 raise
             raise answer from None
         finally:
-            in_flight[kind] -= 1
             shared.metrics.requests[self.site.catalog.name, request.method, outcome].observe(perf_counter() - started)
         if type(result) is dict:
             result.setdefault("resultType", "complete")

@@ -14,7 +14,7 @@ from mcp_cluster.dispatch.watchdog import Watch, Watchdog
 from mcp_cluster.events.hub import Hub
 
 if TYPE_CHECKING:
-    from mcp_cluster.dispatch.streams import Listener
+    from mcp_cluster.dispatch.listener import Listener
 
 _RETRY_INTERVAL = 2.0
 

@@ -12,16 +12,18 @@ from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.access import decide_each
 from mcp_cluster.dispatch.call import Call
 from mcp_cluster.dispatch.gate import AccessGate
+from mcp_cluster.dispatch.listener import Listener, Sink
 from mcp_cluster.dispatch.site import Site, optional, required
-from mcp_cluster.dispatch.streams import Listener, Sink
 from mcp_cluster.protocol.errors import McpError
 from mcp_cluster.protocol.frames import UPDATED, ListenFrames
 from mcp_cluster.protocol.jsonrpc import Json
 from mcp_cluster.protocol.meta import LIST_FILTERS
 from mcp_cluster.protocol.uri import UriError
 
+Found = tuple[ResourceEntry, dict[str, Any], Hashable]
 
-def identify(site: Site, uri: str) -> tuple[ResourceEntry, dict[str, Any], Hashable] | None:
+
+def identify(site: Site, uri: str) -> Found | None:
     """None for any URI that could not be read."""
     try:
         return site.catalog.identify(uri)
@@ -36,6 +38,7 @@ class Listen:
     site: Site
     request: McpRequest
     honoured: Json
+    resources: dict[str, Found]
     context: Context
     """The request's, before any hook ran: what one caches there must not decide later deliveries."""
 
@@ -47,23 +50,28 @@ class Listen:
             if key in self.honoured and not listener.ended:
                 head = frames.head(f"notifications/{name}/list_changed", {})
                 streams.hub.subscribe(listener, (site, name), head, None)
-        for uri in self.honoured.get("resourceSubscriptions", ()):
-            self.follow(listener, uri)
+        for uri, found in self.resources.items():
+            self._subscribe(listener, uri, frames.head(UPDATED, {"uri": uri}), found)
         return listener
 
     def follow(self, listener: Listener, uri: str, *, announce: bool = False) -> None:
         """Add a URI, and `announce` it if it may have changed already. Access is decided at each delivery."""
-        streams = self.site.shared.streams
         head = listener.frames.head(UPDATED, {"uri": uri})
-        if not listener.ended and head not in listener.topics and (found := identify(self.site, uri)):
-            entry, variables, topic = found
-            gate = None
-            if entry.hooks:
-                about = self.request._about(uri, variables)
-                gate = self.context.run(AccessGate, streams.gatekeeper, listener, head, entry, about)
-            streams.hub.subscribe(listener, topic, head, gate)
+        if head not in listener.topics and (found := identify(self.site, uri)):
+            self._subscribe(listener, uri, head, found)
         if announce and head in listener.topics:
-            streams.hub.touch(listener, head)
+            self.site.shared.streams.hub.touch(listener, head)
+
+    def _subscribe(self, listener: Listener, uri: str, head: bytes, found: Found) -> None:
+        if listener.ended:
+            return
+        streams = self.site.shared.streams
+        entry, variables, topic = found
+        gate = None
+        if entry.hooks:
+            about = self.request._about(uri, variables)
+            gate = self.context.run(AccessGate, streams.gatekeeper, listener, head, entry, about)
+        streams.hub.subscribe(listener, topic, head, gate)
 
     def vouch_for(self, listener: Listener, uri: str) -> None:
         """End a stream that cannot carry a URI which another request was granted, so that its client opens a new one.
@@ -93,8 +101,10 @@ async def listen(site: Site, call: Call, request: McpRequest) -> Listen:
             raise McpError('Each item of "resourceSubscriptions" must be a string.')
         site.check_uri_length(uri)
     honoured: Json = {key: True for key in LIST_FILTERS if optional(wanted, key, bool) and server.list_changed}
+    allowed: dict[str, Found] = {}
     if uris and server.resource_subscriptions:
         served = {uri: found for uri in uris if (found := identify(site, uri))}
         questions = [(entry, request._about(uri, variables)) for uri, (entry, variables, _) in served.items()]
-        honoured["resourceSubscriptions"] = list(compress(served, await decide_each(call, questions)))
-    return Listen(site, request, honoured, context)
+        allowed = dict(compress(served.items(), await decide_each(call, questions)))
+        honoured["resourceSubscriptions"] = list(allowed)
+    return Listen(site, request, honoured, allowed, context)

@@ -6,6 +6,7 @@ from typing import Any
 from mcp_cluster.catalog.model import Catalog
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.call import Runtime
+from mcp_cluster.dispatch.places import Places
 from mcp_cluster.dispatch.rate import RateLimiter
 from mcp_cluster.dispatch.seal import Sealer
 from mcp_cluster.dispatch.streams import Streams
@@ -28,8 +29,13 @@ class Shared:
     sealer: Sealer
     rates: RateLimiter
     streams: Streams
-    in_flight: list[int] = field(default_factory=lambda: [0, 0])
-    """Ordinary requests, and listens that are being decided."""
+    requests: Places = field(init=False)
+    listens: Places = field(init=False)
+    """For those that are being decided, and for a session's requests that may wait for the bus."""
+
+    def __post_init__(self) -> None:
+        self.requests = Places(self.settings.max_requests, self.settings, "max_requests")
+        self.listens = Places(self.streams.capacity, self.settings, "max_listeners")
 
 
 @dataclass(frozen=True, slots=True, eq=False)

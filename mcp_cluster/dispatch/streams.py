@@ -1,17 +1,16 @@
-"""The open listen streams of a worker, from the acknowledgement to the end. Every end has a named reason."""
+"""A worker's open streams: their limits, their keep-alives, and ending many at once."""
 
 import asyncio
 import logging
 import resource
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Hashable, Iterable, Sequence
 
 from mcp_cluster.declare.request import Caller
 from mcp_cluster.dispatch.failure import Throttle
 from mcp_cluster.dispatch.gate import Gatekeeper
+from mcp_cluster.dispatch.listener import Listener, Reason, Sink
 from mcp_cluster.events.hub import Hub
-from mcp_cluster.events.mailbox import Mailbox
 from mcp_cluster.metrics import Metrics
 from mcp_cluster.protocol.errors import retry_later
 from mcp_cluster.protocol.frames import ListenFrames
@@ -19,106 +18,10 @@ from mcp_cluster.settings import Settings
 
 log = logging.getLogger("mcp_cluster")
 
-Reason = Literal[
-    "disconnected",
-    "shutdown",
-    "bus-unavailable",
-    "write-timeout",
-    "token-expired",
-    "token-rejected",
-    "revoked",
-    "access-timeout",
-    "session-ended",
-    "replaced",
-]
-
 _SWEEP_INTERVAL = 0.25
 _SLICE = 256
 _ENDINGS_A_SECOND = 5000
 _ENDINGS_A_SLICE = 50
-
-
-class Sink(Protocol):
-    """Where a listener's bytes go. It calls the listener's `pause`, `resume` and `lost`, and never raises."""
-
-    def open(self, listener: "Listener", first: bytes) -> None: ...
-
-    def write(self, data: bytes) -> None: ...
-
-    def close(self, last: bytes) -> None: ...
-
-    def abort(self) -> None: ...
-
-
-class Listener(Mailbox):
-    __slots__ = ("_expiry", "_sink", "_streams", "caller", "ended", "frames", "on_lost", "server")
-
-    def __init__(self, streams: "Streams", server: Hashable, caller: Caller, frames: ListenFrames, sink: Sink):
-        super().__init__(frames.tail, sink.write)
-        self._streams = streams
-        self._sink = sink
-        self._expiry: asyncio.TimerHandle | None = None
-        self.server = server
-        self.frames = frames
-        self.caller = caller if caller.identity else None
-        self.ended: Reason | None = None
-        self.on_lost: Callable[[], None] | None = None
-
-    @property
-    def write_timeout(self) -> float:
-        return self._streams._settings.write_timeout
-
-    def pause(self) -> None:
-        self.blocked = True
-        self._streams.stalled.setdefault(self, self._streams.now)
-
-    def resume(self) -> None:
-        if not self.ended:
-            self.blocked = False
-            self._streams.stalled.pop(self, None)
-            if self.pending:
-                self._streams.hub.wake(self)
-
-    def end(self, reason: Reason) -> None:
-        """Send the final result. What is pending goes first, unless the caller has lost the right to it."""
-        if self.ended:
-            return
-        owed = b""
-        if reason in ("shutdown", "bus-unavailable"):
-            self._streams.hub.settle(self)
-            owed = self.take()
-        self._stop(reason)
-        self.pause()  # The write deadline also bounds the last bytes.
-        self._sink.close(owed + self.frames.ending(reason))
-
-    def drop(self, reason: Reason) -> None:
-        """Cut the connection without a word."""
-        self._stop(reason)
-        self._sink.abort()
-        self.lost()
-
-    def lost(self) -> None:
-        self._stop("disconnected")
-        self._streams.forget(self)
-        on_lost, self.on_lost = self.on_lost, None
-        if on_lost:
-            on_lost()
-
-    def watch_expiry(self) -> None:
-        if self._expiry:
-            self._expiry.cancel()
-            self._expiry = None
-        identity = self.caller and self.caller.identity
-        if identity and identity.expires_at is not None and not self.ended:
-            delay = max(0.0, identity.expires_at - time.time())
-            self._expiry = asyncio.get_running_loop().call_later(delay, self.end, "token-expired")
-
-    def _stop(self, reason: Reason) -> None:
-        if not self.ended:
-            self.ended = reason
-            self._streams.hub.remove(self)
-            self._streams.metrics.endings[reason] += 1
-            self.watch_expiry()
 
 
 def _room_in_file_limit() -> int:
@@ -129,7 +32,7 @@ def _room_in_file_limit() -> int:
 
 class Streams:
     def __init__(self, settings: Settings, metrics: Metrics, hub: Hub, gatekeeper: Gatekeeper) -> None:
-        self._settings = settings
+        self.settings = settings
         self.metrics = metrics
         self.hub = hub
         self.gatekeeper = gatekeeper
@@ -143,7 +46,7 @@ class Streams:
         self.bus_down_since: float | None = None
 
     def check_room(self, caller: Caller, can_end: bool = True) -> None:
-        settings = self._settings
+        settings = self.settings
         if self.draining:
             raise retry_later(503, "This worker is shutting down. Listen again.")
         if can_end and self._bus_is_lost():
@@ -208,7 +111,7 @@ class Streams:
 
     async def keep_alive(self) -> None:
         while True:
-            due = time.monotonic() + self._settings.keep_alive
+            due = time.monotonic() + self.settings.keep_alive
             for some in _slices(list(self.listeners), _SLICE):
                 for listener in some:
                     if not listener.blocked and not listener.ended and listener.frames.framing.keep_alive:
@@ -220,7 +123,7 @@ class Streams:
         while True:
             await asyncio.sleep(_SWEEP_INTERVAL)
             self.now = time.monotonic()
-            overdue = self.now - self._settings.write_timeout - _SWEEP_INTERVAL
+            overdue = self.now - self.settings.write_timeout - _SWEEP_INTERVAL
             for listener in [listener for listener, since in self.stalled.items() if since < overdue]:
                 listener.drop("write-timeout")
             self.gatekeeper.sweep()
@@ -232,13 +135,13 @@ class Streams:
         if self._reminders.allows(None):
             self.hub.resync(each for each in self.listeners if not each.frames.can_end)
         if count := sum(each.frames.can_end and not each.ended for each in self.listeners):
-            grace = self._settings.limit("bus_grace")
+            grace = self.settings.limit("bus_grace")
             log.error("Ending %d streams: the bus is still down (%s).", count, grace, extra={"event": "gap"})
             await self.end_all("bus-unavailable", within=2)
 
     def _bus_is_lost(self) -> bool:
         since = self.bus_down_since
-        return since is not None and time.monotonic() - since > self._settings.bus_grace
+        return since is not None and time.monotonic() - since > self.settings.bus_grace
 
 
 def _slices(listeners: Sequence[Listener], size: int) -> Iterable[Sequence[Listener]]:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from mcp_cluster.dispatch.streams import Listener, Streams
+from mcp_cluster.dispatch.listener import Listener
+from mcp_cluster.dispatch.streams import Streams
 from mcp_cluster.events.bus import Bus
 from mcp_cluster.events.errors import PublishError
 from mcp_cluster.events.revocation import recently_revoked

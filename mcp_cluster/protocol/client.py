@@ -2,16 +2,13 @@
 
 from base64 import b64encode
 
-import orjson
-
-from mcp_cluster.protocol import meta
+from mcp_cluster.protocol import jsonrpc, meta
 from mcp_cluster.protocol.jsonrpc import Json, RequestId
 
 
 def encode_request(id: RequestId, method: str, params: Json, capabilities: Json | None = None) -> bytes:
     fields = {meta.PROTOCOL_VERSION: meta.VERSION, meta.CLIENT_CAPABILITIES: capabilities or {}}
-    params = {**params, "_meta": fields | params.get("_meta", {})}
-    return orjson.dumps({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+    return jsonrpc.encode_request(id, method, {**params, "_meta": fields | params.get("_meta", {})})
 
 
 def request_headers(method: str, name: str | None = None) -> dict[str, str]:

@@ -70,6 +70,10 @@ def _deeper_than(message: Json, limit: int) -> bool:
     return bool(level)
 
 
+def encode_request(id: RequestId, method: str, params: Json) -> bytes:
+    return orjson.dumps({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+
+
 def encode_result(id: RequestId, result: Json) -> bytes:
     return orjson.dumps({"jsonrpc": "2.0", "id": id, "result": result})
 

@@ -2,15 +2,15 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from functools import lru_cache
 from math import inf
 from time import monotonic
 
 from starlette.types import Message, Receive, Scope, Send
 
-from mcp_cluster.dispatch.dispatcher import overloaded
+from mcp_cluster.dispatch.listener import Sink
 from mcp_cluster.dispatch.site import Shared
-from mcp_cluster.dispatch.streams import Sink
 from mcp_cluster.dispatch.watchdog import Watch
 from mcp_cluster.protocol import jsonrpc
 from mcp_cluster.protocol.errors import McpError, Refusal, retry_later
@@ -114,22 +114,16 @@ class Exchange:
 
     async def _read_on(self, event: Message) -> bytes:
         """A large body is a request in flight while it arrives, which bounds the memory that all of them hold."""
-        settings, in_flight = self._shared.settings, self._shared.in_flight
         body = bytearray()
-        is_counted = False
-        try:
+        with ExitStack() as place:
             while event["type"] == "http.request":
+                was_small = len(body) <= _LARGE_BODY
                 body += event.get("body", b"")
-                if not event.get("more_body") or len(body) > settings.max_body_bytes:
+                if not event.get("more_body") or len(body) > self._shared.settings.max_body_bytes:
                     return bytes(body)
-                if len(body) > _LARGE_BODY and not is_counted:
-                    is_counted = True
-                    in_flight[0] += 1
-                    if in_flight[0] > settings.max_requests:
-                        raise overloaded(settings, "max_requests")
+                if was_small and len(body) > _LARGE_BODY:
+                    place.enter_context(self._shared.requests)
                 event = await self.receive()
-        finally:
-            in_flight[0] -= is_counted
         raise Refusal(400, "The connection closed before the body was complete.")
 
     def _too_large(self) -> Refusal:

@@ -7,7 +7,7 @@ from functools import partial
 from mcp_cluster.declare.request import Caller, Identity, McpRequest
 from mcp_cluster.dispatch.dispatcher import Dispatcher, check_meta, check_version
 from mcp_cluster.dispatch.listen import Listen
-from mcp_cluster.dispatch.streams import Listener
+from mcp_cluster.dispatch.listener import Listener
 from mcp_cluster.events.commits import is_protected
 from mcp_cluster.protocol import jsonrpc
 from mcp_cluster.protocol.errors import INVALID_REQUEST, McpError, Refusal, quoted

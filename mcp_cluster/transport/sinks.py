@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import anyio
 from starlette.types import Receive, Scope, Send
 
+from mcp_cluster.dispatch.listener import Listener
 from mcp_cluster.dispatch.pools import TaskPool
-from mcp_cluster.dispatch.streams import Listener
 
 DIRECT = "mcp_cluster.direct"
 """The ASGI extension through which `serve` offers the connection itself."""

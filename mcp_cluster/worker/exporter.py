@@ -16,8 +16,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from mcp_cluster.dispatch.failure import Throttle
+from mcp_cluster.dispatch.listener import Reason
 from mcp_cluster.dispatch.site import Shared
-from mcp_cluster.dispatch.streams import Reason
 from mcp_cluster.metrics import BUCKETS, INSTRUMENTS, PREFIX, Histogram
 from mcp_cluster.worker.ledger import Ledger, folder_for, open_ledger
 
@@ -123,7 +123,7 @@ class Exporter:
     def _gauges(self) -> dict[str, float]:
         streams = self._shared.streams
         return {
-            _series("requests_in_flight"): sum(self._shared.in_flight),
+            _series("requests_in_flight"): self._shared.requests.taken + self._shared.listens.taken,
             _series("listeners"): len(streams.listeners),
             _series("listener_capacity"): streams.capacity,
             _series("workers"): 1,

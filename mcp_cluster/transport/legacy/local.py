@@ -4,14 +4,12 @@ import asyncio
 from collections.abc import Callable
 from itertools import count
 
-import orjson
-
 from mcp_cluster.declare.request import Caller
 from mcp_cluster.dispatch.dispatcher import Dispatcher
 from mcp_cluster.dispatch.listen import Listen
-from mcp_cluster.dispatch.streams import Listener, Sink
+from mcp_cluster.dispatch.listener import Listener, Sink
 from mcp_cluster.protocol.frames import LINES
-from mcp_cluster.protocol.jsonrpc import Json
+from mcp_cluster.protocol.jsonrpc import Json, encode_request
 from mcp_cluster.transport.legacy.translate import Session, SessionFrames, negotiate, unanswered
 
 
@@ -45,7 +43,7 @@ class LocalSession(Session):
         settings = self._dispatcher.site.shared.settings
         id = f"input-{next(self._ids)}"
         answer = self._questions[id] = asyncio.Future[Json]()
-        self._send(orjson.dumps({"jsonrpc": "2.0", "id": id, "method": method, "params": params}))
+        self._send(encode_request(id, method, params))
         try:
             async with asyncio.timeout(settings.request_state_ttl):
                 return await answer

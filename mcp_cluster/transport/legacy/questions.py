@@ -8,15 +8,13 @@ from contextlib import contextmanager, suppress
 from math import inf
 from time import monotonic
 
-import orjson
-
 from mcp_cluster.declare.request import Caller
-from mcp_cluster.dispatch.dispatcher import overloaded
+from mcp_cluster.dispatch.places import overloaded
 from mcp_cluster.dispatch.seal import BrokenSeal
 from mcp_cluster.dispatch.site import Site
 from mcp_cluster.protocol.errors import INVALID_REQUEST, McpError, Refusal
 from mcp_cluster.protocol.frames import SSE
-from mcp_cluster.protocol.jsonrpc import Json
+from mcp_cluster.protocol.jsonrpc import Json, encode_request
 from mcp_cluster.transport.exchange import EVENT_STREAM, Exchange
 from mcp_cluster.transport.legacy.allowance import Allowance
 from mcp_cluster.transport.legacy.store import SessionStore, StoreUnavailable, is_set_within
@@ -46,8 +44,7 @@ class Questions:
         deadline = asked_at + settings.request_state_ttl
         with self._place(exchange.caller) as (name, answered):
             id = self._shared.sealer.seal(name, ["question", session], settings.request_state_ttl)
-            request = {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
-            await exchange.send_event(SSE.frame(orjson.dumps(request)))
+            await exchange.send_event(SSE.frame(encode_request(id, method, params)))
             while (left := deadline - monotonic()) > 0:
                 await is_set_within(answered, min(left, settings.keep_alive, _ANSWER_LIFETIME / 2))
                 answered.clear()

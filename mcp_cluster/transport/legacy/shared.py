@@ -40,14 +40,14 @@ class SharedSession(Session):
         await self._change(uri, False, caller)
 
     async def set_log_level(self, level: str) -> None:
-        with self._store.in_flight():
+        with self._store.places:
             await self._store.write({self.name: {"level": level}})
             await self._store.tell((self.name, "level", ""))
         await super().set_log_level(level)
 
     async def _change(self, uri: str, wanted: bool, caller: Caller) -> bool:
         """Whether both the record and any open stream now have the change."""
-        with self._store.in_flight():
+        with self._store.places:
             async with _turns.setdefault((self._store, self.name), asyncio.Lock()):
                 for _ in range(3):  # Redis may lose the write at any point.
                     await self._write(uri, wanted, caller)

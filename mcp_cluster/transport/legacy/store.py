@@ -26,7 +26,6 @@ from functools import partial
 from typing import Any
 
 from mcp_cluster.declare.request import Caller
-from mcp_cluster.dispatch.dispatcher import overloaded
 from mcp_cluster.dispatch.site import Site
 from mcp_cluster.events.bus import Follower
 from mcp_cluster.events.change import SESSION
@@ -73,6 +72,7 @@ class SessionStore:
         self._publisher = publisher
         self._follower = follower
         self._echoes: dict[str, asyncio.Event] = {}
+        self.places = site.shared.listens
         self.ttl = site.shared.settings.session_ttl
         self.allowance = Allowance(site.shared.settings, self.ttl)
 
@@ -147,18 +147,6 @@ class SessionStore:
     def hear_echo(self, token: str) -> None:
         if token in self._echoes:
             self._echoes[token].set()
-
-    @contextmanager
-    def in_flight(self) -> Iterator[None]:
-        """Count a request that may wait here with the listens that are being decided."""
-        shared = self._site.shared
-        shared.in_flight[1] += 1
-        try:
-            if shared.in_flight[1] > shared.streams.capacity:
-                raise overloaded(shared.settings, "max_listeners")
-            yield
-        finally:
-            shared.in_flight[1] -= 1
 
     def _check_bus(self) -> None:
         if self._site.shared.streams.bus_down_since is not None:

@@ -11,7 +11,7 @@ from itertools import islice
 from time import monotonic
 
 from mcp_cluster.dispatch.listen import Listen
-from mcp_cluster.dispatch.streams import Listener, Sink
+from mcp_cluster.dispatch.listener import Listener, Sink
 from mcp_cluster.protocol.errors import Refusal
 from mcp_cluster.protocol.frames import SSE
 from mcp_cluster.transport.legacy.store import (
@@ -66,7 +66,7 @@ class SessionStreams:
         mark = secrets.token_hex(8)
         is_first = True
         deadline = monotonic() + listen.site.shared.settings.bus_grace
-        with self._store.in_flight():
+        with self._store.places:
             while True:
                 streams.check_room(listen.request._caller)
                 # Clients give up after two refusals, so this waits for as long as an open stream would.

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Annotated, Any
 from uuid import UUID
 
-from mcp_cluster.protocol.errors import McpError, quoted
+from mcp_cluster.protocol.errors import McpError, NotFound, quoted
 
 Converter = Callable[[Any], Any]
 
@@ -25,7 +25,7 @@ class BadValue(McpError):
 def convert(converter: Converter, name: str, value: object) -> Any:
     try:
         return converter(value)
-    except (ValueError, TypeError, ArithmeticError, LookupError):
+    except (ValueError, TypeError, ArithmeticError, LookupError, NotFound):
         raise BadValue(f"{quoted(value)} is not a valid {name}.") from None
 
 

@@ -4,8 +4,9 @@ from collections.abc import Hashable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import UUID
 
-from mcp_cluster.catalog.conversion import Converter, convert
+from mcp_cluster.catalog.conversion import BadValue, Converter, convert
 from mcp_cluster.catalog.injection import Plan, Provider
 from mcp_cluster.catalog.routing import Router
 from mcp_cluster.catalog.schemas import InputShape, OutputShape
@@ -66,25 +67,39 @@ class Catalog:
     router: Router[ResourceEntry] = field(repr=False)
     providers: tuple[Provider, ...] = field(repr=False)
 
-    def identify(self, uri: str) -> tuple[ResourceEntry, dict[str, Any], Hashable] | None:
-        """Resolve a URI to its entry, its variables and its topic. A bad URI or value raises."""
+    def identify(self, uri: str, *, converting: bool = True) -> "Found | None":
+        """A bad URI or value raises."""
         found = self.router.resolve(uri)
-        if found is None or not found[0].converters:
-            return found
-        entry, variables, _ = found
-        # To a handler that converts to int, 007 is 7. So a publish of either must reach listeners of both.
-        topic = frozenset((name, _comparable(entry, name, value)) for name, value in variables.items())
-        return entry, variables, (entry, topic)
+        if found is None:
+            return None
+        entry, variables, key = found
+        if not entry.converters:
+            # An exact URI's key is only its text, which another server on this worker may have too.
+            return entry, variables, (key if entry.template else entry,)
+        # To a handler that converts to int, 007 is 7. So a publish of either must reach listeners of both. The text
+        # is a topic too, since a conversion may give something else next time, or fail once its record is deleted.
+        readings = [variables, _converted(entry, variables)] if converting else [variables]
+        topics = {(entry, _frozen(reading)): None for reading in readings}
+        return entry, variables, tuple(topics)
 
 
-def _comparable(entry: ResourceEntry, name: str, value: object) -> Hashable:
-    if converter := entry.converters.get(name):
-        converted = convert(converter, name, value)
-        # NaN, or an object that compares by identity, would never equal the next conversion's.
-        with suppress(ValueError, TypeError, ArithmeticError):
-            if converted == convert(converter, name, value):
-                value = converted
-    return _frozen(value)
+Found = tuple[ResourceEntry, dict[str, Any], tuple[Hashable, ...]]
+"""A URI's entry, variables and topics. Two URIs that share a topic are one resource."""
+
+
+def _converted(entry: ResourceEntry, variables: dict[str, Any]) -> dict[str, Any]:
+    present = entry.converters.keys() & variables
+    return variables | {name: _meaning(entry.converters[name], name, variables[name]) for name in present}
+
+
+def _meaning(converter: Converter, name: str, text: object) -> object:
+    """The value's usual spelling if it has one, so that a URI which uses it has a single topic."""
+    value = convert(converter, name, text)
+    if type(value) in (int, str, UUID):
+        with suppress(ValueError, BadValue):
+            if (usual := str(value)) == text or convert(converter, name, usual) == value:
+                return usual
+    return None, value  # unlike any text
 
 
 def _frozen(value: object) -> Hashable:

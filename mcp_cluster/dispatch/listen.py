@@ -1,13 +1,11 @@
 """subscriptions/listen"""
 
-from collections.abc import Hashable
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
 
 from mcp_cluster.catalog.conversion import BadValue
-from mcp_cluster.catalog.model import ResourceEntry
+from mcp_cluster.catalog.model import Found
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.access import decide_each
 from mcp_cluster.dispatch.call import Call
@@ -19,8 +17,6 @@ from mcp_cluster.protocol.frames import UPDATED, ListenFrames
 from mcp_cluster.protocol.jsonrpc import Json
 from mcp_cluster.protocol.meta import LIST_FILTERS
 from mcp_cluster.protocol.uri import UriError
-
-Found = tuple[ResourceEntry, dict[str, Any], Hashable]
 
 
 def identify(site: Site, uri: str) -> Found | None:
@@ -49,7 +45,7 @@ class Listen:
         for key, name in LIST_FILTERS.items():
             if key in self.honoured and not listener.ended:
                 head = frames.head(f"notifications/{name}/list_changed", {})
-                streams.hub.subscribe(listener, (site, name), head, None)
+                streams.hub.subscribe(listener, ((site, name),), head, None)
         for uri, found in self.resources.items():
             self._subscribe(listener, uri, frames.head(UPDATED, {"uri": uri}), found)
         return listener
@@ -66,12 +62,12 @@ class Listen:
         if listener.ended:
             return
         streams = self.site.shared.streams
-        entry, variables, topic = found
+        entry, variables, topics = found
         gate = None
         if entry.hooks:
             about = self.request._about(uri, variables)
             gate = self.context.run(AccessGate, streams.gatekeeper, listener, head, entry, about)
-        streams.hub.subscribe(listener, topic, head, gate)
+        streams.hub.subscribe(listener, topics, head, gate)
 
     def vouch_for(self, listener: Listener, uri: str) -> None:
         """End a stream that cannot carry a URI which another request was granted, so that its client opens a new one.

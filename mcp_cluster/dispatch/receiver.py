@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from mcp_cluster.catalog.conversion import BadValue
+from mcp_cluster.catalog.model import Found
 from mcp_cluster.dispatch.failure import Throttle
 from mcp_cluster.dispatch.site import Site
 from mcp_cluster.events.change import LIST_CHANGED, SESSION
@@ -38,18 +39,17 @@ class ServerReceiver:
         hub, catalog = self._streams.hub, self._site.catalog
         mattered = False
         for change in changes:
-            topic: Hashable = None
+            topics: tuple[Hashable, ...] = ()
             if type(change) is str:
                 try:
                     found = catalog.identify(change)
                 except Exception as error:
-                    self._note_unresolved(change, error)
-                    found = None
+                    found = self._after_failing(change, error)
                 if found is None:
                     self._site.shared.metrics.unmatched_events += 1
                     self._warn("uri", "has no resource at the published URI %s.", quoted(change))
                 elif catalog.server.resource_subscriptions:
-                    topic = found[2]
+                    topics = found[2]
                 else:
                     self._warn("flag", "cannot announce updates until it sets %s = True.", "resource_subscriptions")
             elif change[0] != LIST_CHANGED:
@@ -57,20 +57,25 @@ class ServerReceiver:
                 mattered = True
             elif catalog.server.list_changed:
                 self.lists_unchanged_since = time.time()
-                topic = self._site, change[1]
+                topics = ((self._site, change[1]),)
             else:
                 self._warn("list", "cannot announce list changes until it sets %s = True.", "list_changed")
-            if topic in hub.index:
-                hub.announce(topic, sent_at)
-                mattered = True
+            for topic in topics:
+                if topic in hub.index:
+                    hub.announce(topic, sent_at)
+                    mattered = True
         return mattered
 
-    def _note_unresolved(self, uri: str, error: Exception) -> None:
+    def _after_failing(self, uri: str, error: Exception) -> Found | None:
         """A bad URI is nobody's. After a fault in the application's own code, it could be anybody's."""
-        if not isinstance(error, UriError | BadValue):
+        if isinstance(error, BadValue):  # It may have been good when somebody began to listen.
+            found = self._site.catalog.identify(uri, converting=False)
+            return found if found and found[2][0] in self._streams.hub.index else None
+        if not isinstance(error, UriError):
             if self._warnings.allows("match"):
                 log.error("Resolving the published URI %s failed.", quoted(uri), exc_info=error)
             self.resync("unreadable")
+        return None
 
     def resync(self, reason: str) -> None:
         self.lists_unchanged_since = time.time()

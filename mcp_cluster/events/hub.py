@@ -31,19 +31,21 @@ class Hub:
         self._oldest_unmarked: float | None = None
         self._lag_marks: deque[tuple[int, float]] = deque()
 
-    def subscribe(self, mailbox: Mailbox, topic: Hashable, head: bytes, gate: Gate | None) -> None:
-        self.index.setdefault(topic, {}).setdefault(head, {})[mailbox] = gate
-        mailbox.topics[head] = topic, gate
+    def subscribe(self, mailbox: Mailbox, topics: tuple[Hashable, ...], head: bytes, gate: Gate | None) -> None:
+        for topic in topics:
+            self.index.setdefault(topic, {}).setdefault(head, {})[mailbox] = gate
+        mailbox.topics[head] = topics, gate
 
     def unsubscribe(self, mailbox: Mailbox, head: bytes) -> None:
-        topic, _ = mailbox.topics.pop(head)
+        topics, _ = mailbox.topics.pop(head)
         mailbox.pending.pop(head, None)
-        spellings = self.index[topic]
-        del spellings[head][mailbox]
-        if not spellings[head]:
-            del spellings[head]
-            if not spellings:
-                del self.index[topic]
+        for topic in topics:
+            spellings = self.index[topic]
+            del spellings[head][mailbox]
+            if not spellings[head]:
+                del spellings[head]
+                if not spellings:
+                    del self.index[topic]
 
     def remove(self, mailbox: Mailbox) -> None:
         for head in list(mailbox.topics):

@@ -27,7 +27,7 @@ class Mailbox:
         """Makes frames ready for `write`, if the sink needs that."""
         self.blocked = False
         self.pending: dict[bytes, None] = {}
-        self.topics: dict[bytes, tuple[Hashable, Gate | None]] = {}
+        self.topics: dict[bytes, tuple[tuple[Hashable, ...], Gate | None]] = {}
 
     def take(self) -> bytes:
         frames = self.tail.join(self.pending) + self.tail if self.pending else b""

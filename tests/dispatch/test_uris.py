@@ -1,12 +1,14 @@
 """One identity for a URI, through read, listen and publish."""
 
 import json
+from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from typing import Annotated
 
 import pytest
 
-from mcp_cluster import CompileError, Mcp, McpRequest, compile_server
+from mcp_cluster import CompileError, Mcp, McpRequest, NotFound, compile_server
 from tests.support.declaring import CheckedClient, next_uri, refusal, resource, server, serving
 
 WIKI = "wiki://pages/{title}"
@@ -198,6 +200,50 @@ async def heard(declared, subscribed, published):
 )
 async def test_a_listener_is_notified_in_its_own_spelling(declared, subscribed, published):
     assert await heard(declared, [subscribed], published) == [subscribed]
+
+
+class Sku:
+    """Equal, but neither hashable nor printable."""
+
+    def __init__(self, text):
+        self.text = text
+
+    def __eq__(self, other):
+        return self.text == other.text
+
+
+@dataclass
+class Order:
+    status: str
+
+
+@pytest.mark.parametrize("record", [Order, Sku, str, len])
+@pytest.mark.parametrize("missing", [KeyError, NotFound])
+async def test_a_conversion_that_looks_a_record_up_hides_neither_its_change_nor_its_deletion(record, missing):
+    orders = {"1": "open"}
+
+    def look_up(id):
+        if id not in orders:
+            raise missing
+        return record(orders[id])
+
+    app = server(converting(look_up))
+    async with CheckedClient(app) as client, client.listen("r://n/1", "r://n/2") as subscription:
+        assert subscription.acknowledged == {"resourceSubscriptions": ["r://n/1"]}
+        for change in (dict, partial(orders.update, {"1": "shipped"}), orders.clear):
+            change()
+            await Mcp.resourceUpdated(app, "r://n/1")
+            assert await next_uri(subscription) == "r://n/1"
+
+
+async def test_a_converted_value_is_not_taken_for_another_uris_text():
+    assert await heard(converting(partial(int, base=16)), ["r://n/16", "r://n/0x10"], "r://n/10") == ["r://n/0x10"]
+
+
+@pytest.mark.parametrize("declared", [resource("r://n/1"), resource("r://n/{id}"), converting(int)])
+def test_two_servers_share_no_topic_even_with_one_class(declared):
+    one, other = (compile_server(server(declared)).identify("r://n/1")[2] for _ in range(2))
+    assert one and set(one).isdisjoint(other)
 
 
 async def test_each_spelling_in_one_listen_is_notified():

@@ -10,7 +10,7 @@ def subscribed(hub, *topics, tail=b";"):
     writes = []
     mailbox = Mailbox(tail, writes.append)
     for topic in topics:
-        hub.subscribe(mailbox, topic, topic.encode(), None)
+        hub.subscribe(mailbox, (topic,), topic.encode(), None)
     return mailbox, writes
 
 

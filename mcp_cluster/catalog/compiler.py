@@ -15,6 +15,7 @@ from mcp_cluster.catalog.injection import Injector, Offer, Plan
 from mcp_cluster.catalog.model import Catalog, PromptEntry, ResourceEntry, ToolEntry
 from mcp_cluster.catalog.routing import RouteError, Router
 from mcp_cluster.catalog.schemas import InputShape, OutputShape
+from mcp_cluster.catalog.spelling import misspellings
 from mcp_cluster.declare.components import Described, Prompt, Resource, Server, Tool, note_server, parsed_template
 from mcp_cluster.declare.metadata import CacheHint
 from mcp_cluster.declare.naming import name_of
@@ -25,15 +26,7 @@ C = TypeVar("C", bound=Described)
 E = TypeVar("E")
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
-# A hook under the wrong name would let everybody in, and a flag would leave listeners without news.
-_MISSPELLINGS = {
-    "should_register": "shouldRegister",
-    "authorise": "authorize",
-    "mimeType": "mime_type",
-    "uriTemplate": "uri_template",
-    "listChanged": "list_changed",
-    "resourceSubscriptions": "resource_subscriptions",
-}
+_ONE_INPUT = " A tool's arguments all arrive in `input`, and Tool[YourModel] declares them."
 
 
 def compile_server(server: type[Server]) -> Catalog:
@@ -103,9 +96,8 @@ class _Compiler:
 
     def _listing(self, cls: type[Described], fields: Fields) -> Json:
         self._checked(cls, "name", describe.name)
-        for wrong, right in _MISSPELLINGS.items():
-            if hasattr(cls, wrong) and not getattr(cls, right, None):
-                self._faults.add(cls, f"{wrong} has no effect. Rename it to {right}.")
+        for wrong, right in misspellings(cls):
+            self._faults.add(cls, f"{wrong} has no effect. Rename it to {right}, or to something less like it.")
         values = {key: self._checked(cls, attribute, check) for key, (attribute, check) in fields.items()}
         return describe.present(name=str(name_of(cls)), **values)
 
@@ -233,7 +225,8 @@ class _Compiler:
         with self._faults.of(cls):
             output = OutputShape(output_type, cls.output_schema)
         fields = {**COMMON, "annotations": ("annotations", describe.tool_annotations)}
-        common = self._common(cls, fields, Offer(given={"input": input_type}))
+        offer = Offer(given={"input": input_type}, defaults_suffice=False, advice=_ONE_INPUT)
+        common = self._common(cls, fields, offer)
         common["listing"] |= describe.present(inputSchema=input.schema, outputSchema=output.schema)
         if not _TOOL_NAME.fullmatch(common["name"]):
             self._faults.add(cls, "a tool's name takes 1 to 128 letters, digits, '_', '.' and '-'.")

@@ -3,7 +3,7 @@
 1. A type that the server provides gets that service, so no client value can take its place.
 2. `McpRequest` gets the request.
 3. The name of a URI variable, a prompt argument or a value that the runtime gives gets that value.
-4. Anything else needs a default, and is a fault in an access hook.
+4. Anything else needs a default, and is a fault in an access hook or a tool's handler.
 """
 
 import inspect
@@ -11,9 +11,12 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from functools import partial
+from types import MethodType
 from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from mcp_cluster.catalog.conversion import Converter, convert, converter_for, split_optional
 from mcp_cluster.catalog.faults import Faults
@@ -23,6 +26,7 @@ from mcp_cluster.declare.service import Service
 Style = Literal["function", "coroutine", "generator", "async generator"]
 
 _EMPTY = inspect.Parameter.empty
+_FACTORY = "its factory"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +39,9 @@ class Offer:
     given: Mapping[str, Any] = field(default_factory=dict)
     """Values made by the runtime, each with a type that also asks for it, or None."""
     defaults_suffice: bool = True
-    """Not in a hook: one that misspells a variable would always get its default, and so let everybody in."""
+    """Not in a hook, where a misspelled variable would let everybody in, nor for what looks like a tool's argument."""
+    advice: str = ""
+    """For a parameter with no source."""
 
 
 @dataclass(slots=True, eq=False)
@@ -86,6 +92,12 @@ def style_of(function: Callable[..., Any]) -> Style:
     return "generator" if any(map(inspect.isgeneratorfunction, layers)) else "function"
 
 
+def _check_model(kind: Any, given: Any) -> None:
+    is_model = isinstance(kind, type) and (issubclass(kind, BaseModel) or is_dataclass(kind))
+    if is_model and kind not in getattr(typing.get_origin(given) or given, "__mro__", ()):
+        raise ValueError(f"would not get a {kind.__name__}. Derive the class from Tool[{kind.__name__}].")
+
+
 class Injector:
     """Plans the calls of one server."""
 
@@ -116,7 +128,7 @@ class Injector:
         if not callable(function):
             self._faults.add(owner, f"{name} must be a method.")
             return None
-        takes_self = function is declared and hasattr(declared, "__get__")
+        takes_self = hasattr(declared, "__get__") and not isinstance(declared, staticmethod | classmethod | MethodType)
         if takes_self and not inspect.signature(function).parameters:
             self._faults.add(owner, f"{name} needs self as its first parameter.")
         plan = self._plan(owner, name, function, offer, skip=int(takes_self))
@@ -137,7 +149,7 @@ class Injector:
             service = self._declared[provides]
             make = service.factory or provides
             self._planning.append(provides)
-            plan = self._plan(provides, "its factory", make, Offer())
+            plan = self._plan(provides, _FACTORY, make, Offer())
             self._planning.pop()
             if service.scope == "worker" and (plan.request or any(p.per_request for _, p in plan.services)):
                 self._faults.add(provides, "outlives the request that it asks for. Give it scope='request'.")
@@ -153,15 +165,19 @@ class Injector:
         for parameter in parameters:
             try:
                 if parameter.kind is parameter.VAR_KEYWORD:
+                    if offer.advice and not plan.values:
+                        raise ValueError(f"would stay empty.{offer.advice}")
                     rest = {*offer.always, *offer.sometimes} - {each.name for each in parameters}
                     plan.values += [(each, each, None) for each in sorted(rest)]
                 elif parameter.kind is not parameter.VAR_POSITIONAL:
-                    self._fill(plan, parameter, self._annotation(function, parameter), offer)
+                    # A factory is often another package's class, whose annotations are only for type checkers.
+                    may_be_unknown = name == _FACTORY and parameter.default is not _EMPTY
+                    self._fill(plan, parameter, self._annotation(function, parameter, may_be_unknown), offer)
             except ValueError as fault:
                 self._faults.add(owner, f"parameter {parameter.name!r} of {name} {fault}")
         return plan
 
-    def _annotation(self, function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    def _annotation(self, function: Callable[..., Any], parameter: inspect.Parameter, may_be_unknown: bool) -> Any:
         if parameter.annotation is _EMPTY:
             return _EMPTY
         function = function.func if isinstance(function, partial) else function
@@ -172,6 +188,8 @@ class Injector:
         try:
             return typing.get_type_hints(holder, known | module, include_extras=True)["it"]
         except Exception as error:
+            if may_be_unknown:
+                return object
             raise ValueError(f"has a type that cannot be found ({error}). Import it at the module's top.") from None
 
     def _fill(self, plan: Plan, parameter: inspect.Parameter, annotation: Any, offer: Offer) -> None:
@@ -187,9 +205,11 @@ class Injector:
         elif kind is McpRequest:
             plan.request.append(name)
         elif given in offer.given:
+            _check_model(kind, offer.given[given])
             plan.values.append((name, given, None))
         elif name in offer.always or name in offer.sometimes:
             plan.values.append((name, name, converter_for(name, kind, name in offer.lists)))
+            takes_none |= typing.get_origin(kind) is typing.Annotated and split_optional(typing.get_args(kind)[0])[1]
             if parameter.default is _EMPTY and takes_none:
                 plan.nones[name] = None
             elif parameter.default is _EMPTY and name not in offer.always:
@@ -200,5 +220,5 @@ class Injector:
             names = ", ".join([*offer.always, *offer.sometimes, *offer.given]) or "there are none here"
             raise ValueError(
                 f"has no source. Use the name of a value ({names}), annotate it as McpRequest, or add its type to "
-                "the server's services."
+                f"the server's services.{offer.advice}"
             )

@@ -1,9 +1,13 @@
 from datetime import date
 from functools import lru_cache
+from types import new_class
 from typing import Annotated, Literal
 
+import httpx
 import pytest
-from pydantic import Field
+from asgiref.sync import sync_to_async
+from pydantic import BaseModel, Field
+from redis.asyncio import Redis
 
 from mcp_cluster import (
     CacheHint,
@@ -14,6 +18,7 @@ from mcp_cluster import (
     PromptArgument,
     Server,
     Service,
+    Tool,
     compile_server,
 )
 from tests.support.declaring import prompt, resource, server
@@ -90,6 +95,9 @@ RESOURCE_FAULTS = [
     ({"authorize": False}, "must be a method"),
     ({"authorise": lambda self: False}, "Rename it to authorize"),
     ({"should_register": lambda self: False}, "Rename it to shouldRegister"),
+    ({"shouldregister": lambda self: False}, "Rename it to shouldRegister"),
+    ({"Authorize": lambda self: False}, "Rename it to authorize"),
+    ({"autorize": lambda self: False}, "Rename it to authorize"),
     ({"mimeType": "text/csv"}, "Rename it to mime_type"),
     ({"complete": taking(str)}, "annotate it as McpRequest"),
     ({"members": lambda self, limit: []}, "after and limit"),
@@ -150,6 +158,7 @@ def test_every_fault_is_reported_at_once_with_its_class_and_its_fix():
         ({"version": None}, "SampleServer: version must be"),
         ({"list_changed": 1}, "SampleServer: list_changed must be True or False"),
         ({"listChanged": True}, "SampleServer: listChanged has no effect. Rename it to list_changed"),
+        ({"resource": (resource("r://a"),)}, "SampleServer: resource has no effect. Rename it to resources"),
         ({"authorize": lambda self: False}, "SampleServer: authorize has no effect on a server"),
         ({"services": [Store()]}, "SampleServer: each of services must be a class"),
         ({"services": [Service(str, lambda: "a")]}, "SampleServer: a service cannot provide"),
@@ -163,6 +172,44 @@ def test_every_fault_is_reported_at_once_with_its_class_and_its_fix():
 def test_a_servers_own_fault_names_its_class(fields, fault):
     [found] = faults_of(server(**fields))
     assert found.startswith(fault)
+
+
+def test_a_misspelled_override_is_a_fault_and_an_overridden_helper_is_not():
+    base = resource("r://a", authorize=lambda self: self.authorized(), authorized=lambda self: True)
+    compile_server(server(type("Strict", (base,), {"authorized": lambda self: False})))
+    [fault] = faults_of(server(type("Open", (base,), {"authorise": lambda self: False})))
+    assert "Rename it to authorize" in fault
+
+
+class Booking(BaseModel):
+    seats: int = 1
+
+
+def taking_a_booking(self, input: Booking): ...
+
+
+@pytest.mark.parametrize(
+    ("base", "handle", "fix"),
+    [
+        (Tool[Booking], lambda self, seats=1: "", "arguments all arrive in `input`"),
+        (Tool, lambda self, **arguments: "", "arguments all arrive in `input`"),
+        (Tool, taking_a_booking, "Derive the class from Tool[Booking]"),
+    ],
+)
+def test_a_tool_that_would_not_get_its_arguments_is_a_fault(base, handle, fix):
+    [fault] = faults_of(server(new_class("Book", (base,), exec_body=lambda body: body.update(handle=handle))))
+    assert fix in fault
+
+
+def test_another_packages_class_is_a_service_whatever_its_optional_parameters_are_annotated_with():
+    catalog = compile_server(server(services=[httpx.AsyncClient, Redis]))
+    assert [provider.make for provider in catalog.providers] == [httpx.AsyncClient, Redis]
+
+
+def test_none_may_be_allowed_inside_annotated():
+    declared = resource("r://q{?id}", handle=taking(Annotated[int | None, int]))
+    [entry] = compile_server(server(declared)).templates.values()
+    assert [entry.handle.bind(None, values) for values in ({}, {"id": "7"})] == [{"id": None}, {"id": 7}]
 
 
 def test_only_a_server_class_compiles():
@@ -189,6 +236,7 @@ def test_a_name_is_the_class_without_its_suffix_in_kebab_case(class_name, name):
         staticmethod(lambda id: ""),
         classmethod(lambda cls, id: ""),
         lru_cache(lambda self, id: ""),
+        sync_to_async(lambda self, id: ""),
         taking(Annotated[str, "The order's number."]),
     ],
 )

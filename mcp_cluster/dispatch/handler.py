@@ -36,17 +36,22 @@ async def run_handler(
         _resume(site, request)
     outcome = await call.run(entry, entry.handle, request, values)
     if entry.handle.style == "generator":
-        outcome = await _gather(_stepped_in_threads(call, outcome), request)
+        outcome = await _gather(_stepped_in_threads(call, _ending_with_its_return(outcome, any_value)), request)
     elif entry.handle.style == "async generator":
         outcome = await _gather(outcome, request)
     if isinstance(outcome, InputRequiredResult):
         return _ask(site, request, outcome)
     if outcome is None and isinstance(entry, ToolEntry) and not any_value:
         return []
-    several = isinstance(outcome, list | tuple)
-    if any_value and several and not isinstance(outcome, _Yielded):
-        several = any(isinstance(item, McpResponse) for item in outcome)
-    return [_as_response(item, any_value) for item in (outcome if several else (outcome,))]
+    if type(outcome) is McpResponse or not _is_several(outcome, any_value):
+        return [_as_response(outcome, any_value)]
+    return [_as_response(item, any_value) for item in outcome]
+
+
+def _is_several(outcome: object, any_value: bool) -> bool:
+    if not isinstance(outcome, list | tuple):
+        return False
+    return not any_value or isinstance(outcome, _Yielded) or any(isinstance(item, McpResponse) for item in outcome)
 
 
 def raise_any_error(responses: list[McpResponse]) -> None:
@@ -65,17 +70,23 @@ def _as_response(item: object, any_value: bool) -> McpResponse:
         return McpResponse.structured(item)
     if isinstance(item, str):
         return McpResponse.text(item)
-    raise TypeError(
-        f"A handler must return an McpResponse or a list of them, not {type(item).__name__}. For a missing record, "
-        "raise NotFound."
-    )
+    fix = "For data, use McpResponse.structured(value), or declare a tool's output: Tool[Input, Output]."
+    if item is None:
+        fix = "For a missing record, raise NotFound."
+    raise TypeError(f"A handler must return an McpResponse or a list of them, not {type(item).__name__}. {fix}")
 
 
 class _Yielded(list[Any]):
     """A generator's items, as opposed to a list that is itself the value."""
 
 
-async def _stepped_in_threads(call: Call, generator: Generator[Any, None, None]) -> AsyncIterator[Any]:
+def _ending_with_its_return(generator: Generator[Any, None, Any], any_value: bool) -> Generator[Any, None, None]:
+    returned = yield from generator
+    if returned is not None:
+        yield from returned if _is_several(returned, any_value) else (returned,)
+
+
+async def _stepped_in_threads(call: Call, generator: Generator[Any, None, Any]) -> AsyncIterator[Any]:
     # One context for all steps, so that a batch that is opened before a `yield` still holds after it.
     context = contextvars.copy_context()
     while (item := await call.in_thread(partial(context.run, next, generator, _END))) is not _END:

@@ -338,3 +338,20 @@ async def test_the_examples_tool_cancels_an_order_and_publishes_it(redis_url, mo
         assert json.loads(await client.text(uri))["status"] == "cancelled"
         for id in (order.id, -1):
             assert (await client.callTool("cancel-order", {"id": id}))["isError"]
+
+
+@pytest.mark.parametrize(
+    ("base", "returned", "expected"),
+    [
+        (Tool, McpResponse.error("Failed."), {"isError": True}),
+        (Tool, ["a", "b"], {"content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}),
+        (Tool[None, list[int]], [1, 2], {"structuredContent": [1, 2]}),
+    ],
+)
+async def test_what_a_generator_returns_is_its_result(base, returned, expected):
+    def handle(self):
+        yield McpResponse.progress(1)
+        return returned
+
+    async with serving(new_class("Load", (base,), exec_body=lambda body: body.update(handle=handle))) as client:
+        assert expected.items() <= (await client.callTool("load", {})).items()

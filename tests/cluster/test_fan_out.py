@@ -121,3 +121,14 @@ assert os.waitpid(child, 0)[1] == 0
             shop.env,
         )
         assert {stream.next_uri() for _ in uris} == set(uris)
+
+
+def test_a_publish_to_a_name_that_no_worker_serves_any_more_warns_once(redis_url, caplog):
+    def warnings_after_a_publish():
+        cluster.mcp.blocking.resourceUpdated("Shop", "orders://1")
+        return sum("No worker of the server 'shop' is connected" in message for message in caplog.messages)
+
+    with LocalCluster("tests.apps.shop", 1, redis_url=redis_url, cwd=ROOT) as cluster:
+        assert warnings_after_a_publish() == 0
+    wait_until(warnings_after_a_publish)
+    assert warnings_after_a_publish() == 1

@@ -1,3 +1,4 @@
+import logging
 from collections.abc import Mapping, Sequence
 from hashlib import sha1
 from typing import Any
@@ -5,7 +6,7 @@ from typing import Any
 from redis.exceptions import NoScriptError
 
 from mcp_cluster.events.bus import Follower
-from mcp_cluster.events.change import channel_of
+from mcp_cluster.events.change import CONTROL_CHANNEL, channel_of
 from mcp_cluster.events.errors import BusUnavailableError, UnknownServerError
 from mcp_cluster.events.redis.failures import explain
 from mcp_cluster.events.redis.feed import Feed
@@ -14,6 +15,9 @@ from mcp_cluster.events.redis.locate import locator
 from mcp_cluster.events.redis.nodes import NODE_ERRORS, Command, Nodes
 from mcp_cluster.events.redis.url import Address, parse_url, show
 
+log = logging.getLogger("mcp_cluster.bus")
+
+_UNHEARD = "No worker of the server %r is connected in namespace %r. If it has been renamed, publish to the new name."
 _COMMAND_TIMEOUT = 2.0
 _PUBLISH_SHA, _WRITE_SHA = (sha1(script.encode(), usedforsecurity=False).hexdigest() for script in (PUBLISH, WRITE))
 
@@ -26,6 +30,7 @@ class RedisBus:
         self._locate = locator(self._url, self._layout.state)
         self._nodes = Nodes(self._url, self._url.options, _COMMAND_TIMEOUT)
         self._master: Address | None = None
+        self._unheard: set[str] = set()
 
     def send(self, channel: str, payloads: Sequence[bytes]) -> None:
         call = ("EVALSHA", _PUBLISH_SHA, "1", self._layout.state, channel, self._layout.prefix + channel)
@@ -38,6 +43,12 @@ class RedisBus:
         for reply in replies:
             if type(reply) is list:
                 raise self._unknown(channel, [field.decode() for field in reply])
+        if 0 not in replies:
+            self._unheard.discard(channel)
+        elif channel not in self._unheard and channel != CONTROL_CHANNEL:
+            # No error: with all its workers stopped, a server has no listener to leave stale.
+            self._unheard.add(channel)
+            log.warning(_UNHEARD, channel.removeprefix(channel_of("")), self._namespace)
 
     def write(self, records: Mapping[str, Mapping[str, str | None]], ttl: float) -> None:
         commands: list[Command] = []

@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Generator, Hashable
 from contextlib import suppress
 from contextvars import Context, ContextVar
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 log = logging.getLogger("mcp_cluster")
@@ -112,6 +112,7 @@ class ThreadPool:
         self._loop_is_called = False
         self._growing = threading.Lock()
         self._threads = 0
+        self._starts_until_clearing = _JOBS_A_SLICE
         self._idle: list[None] = []
         self._held: dict[Hashable, int] = {}
         self._in_line: defaultdict[Hashable, deque[tuple[_ThreadJob, Shares]]] = defaultdict(deque)
@@ -124,7 +125,10 @@ class ThreadPool:
 
     def start(self, function: Callable[[], Any], shares: Shares = ()) -> "ThreadCall":
         call = ThreadCall(self._loop, function)
-        self.submit(contextvars.copy_context(), call.run, call.settle, shares or SHARES.get())
+        self.submit(contextvars.copy_context(), call, call.settle, shares or SHARES.get())
+        self._starts_until_clearing -= 1
+        if not self._starts_until_clearing:
+            self._clear_the_cancelled()
         return call
 
     def close(self) -> None:
@@ -132,6 +136,33 @@ class ThreadPool:
             self._limit = 0
             for _ in range(self._threads):
                 self._jobs.put(None)
+
+    def _clear_the_cancelled(self) -> None:
+        """While the threads are stuck, abandoned calls would wait without limit, each with its request."""
+        queued = []
+        with suppress(Empty):
+            while True:
+                queued.append(self._jobs.get_nowait())
+        kept = 0
+        for job in queued:
+            if job and _is_cancelled(job):
+                self._finished.append((job, None, None))
+            else:
+                self._jobs.put(job)
+                kept += 1
+        for owner, line in list(self._in_line.items()):
+            for _ in range(len(line)):
+                (context, function, on_outcome, shares), still_needed = waiting = line.popleft()
+                if _is_cancelled(waiting[0]):
+                    taken = shares[: -len(still_needed) - 1]
+                    self._finished.append(((context, function, on_outcome, taken), None, None))
+                else:
+                    line.append(waiting)
+            kept += len(line)
+            if not line:
+                del self._in_line[owner]
+        self._starts_until_clearing = _JOBS_A_SLICE + kept
+        self._report()
 
     def _add_thread(self) -> None:
         with self._growing:
@@ -187,6 +218,10 @@ class ThreadPool:
             on_outcome(result, error)
 
 
+def _is_cancelled(job: _ThreadJob) -> bool:
+    return isinstance(call := job[1], ThreadCall) and call.result.cancelled()
+
+
 def _ordinary(error: BaseException) -> Exception:
     """A future cannot carry StopIteration, and a handler's SystemExit must not end the worker."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
@@ -207,7 +242,7 @@ class ThreadCall:
         self.ended = False
         self.after: Callable[[], None] | None = None
 
-    def run(self) -> Any:
+    def __call__(self) -> Any:
         return None if self.result.cancelled() else self._function()
 
     def settle(self, result: Any, error: Exception | None) -> None:

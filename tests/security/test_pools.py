@@ -1,6 +1,10 @@
 import asyncio
 import threading
+import weakref
 from contextvars import Context
+from functools import partial
+
+import pytest
 
 from mcp_cluster.dispatch.pools import TaskPool, ThreadPool
 from tests.support.waiting import eventually
@@ -18,6 +22,20 @@ async def test_many_slow_callers_of_one_resource_leave_threads_for_another():
     assert await pool.start(lambda: len(running), (("other", 2), ("quick", 4))).result == 4
     release.set()
     assert all(await asyncio.gather(*slow))
+    pool.close()
+
+
+@pytest.mark.parametrize("shares", [(), (("caller", 2),), (("caller", 5000), ("class", 2))])
+async def test_calls_that_are_abandoned_behind_stuck_threads_do_not_pile_up(shares):
+    pool, release, held = ThreadPool(2), threading.Event(), weakref.WeakSet()
+    kept = [pool.start(release.wait, shares).result for _ in range(4)]
+    for _ in range(3000):
+        held.add(function := partial(release.wait))
+        pool.start(function, shares).result.cancel()
+    assert len(held) < 300
+    release.set()
+    assert all(await asyncio.gather(*kept, pool.start(release.wait, shares).result))
+    await eventually(lambda: not pool._held and not pool._in_line)
     pool.close()
 
 

@@ -169,10 +169,13 @@ class Exchange:
     async def fail(self, error: McpError) -> None:
         await self.reply(jsonrpc.encode_error(self.id, error), error.status, error.headers)
 
+    def require_stream(self) -> None:
+        if not self.accepts(EVENT_STREAM):
+            raise Refusal(406, f"This request needs a stream, and so {EVENT_STREAM} in the Accept header.")
+
     def sink(self) -> Sink:
         """Where a long stream goes. Once a listener is open on it, the endpoint must hold any `held` sink."""
-        if not self.accepts(EVENT_STREAM):
-            raise Refusal(406, f"A stream needs {EVENT_STREAM} in the Accept header.")
+        self.require_stream()
         if self._shared.streams.gatekeeper.revoked_at.get(self.caller.subject, -inf) >= self._began:
             raise retry_later(503, "Your streams were ended while this one was opening. Listen again.")
         self.stop_watching()

@@ -74,13 +74,14 @@ class Session:
 
 def heard(cluster, stream, *published):
     """Publish, and give the URIs that arrive up to then. The session must have subscribed to END."""
-    if published:
-        cluster.mcp.blocking.resourceUpdated("Desk", *published)
+    cluster.mcp.blocking.resourceUpdated("Desk", *published)
     cluster.mcp.blocking.resourceUpdated("Desk", END)
     return set(stream.uris_before(END))
 
 
-def await_uri(stream, uri):
-    while (message := stream.next()) and message["params"].get("uri") != uri:
-        pass
+def await_uri(stream, *uris):
+    """For after a race or a loss, when the stream may also announce URIs unasked."""
+    missing = set(uris)
+    while missing and (message := stream.next()):
+        missing.discard(message["params"].get("uri"))
     assert message, "the stream ended"

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mcp_cluster.testing import LocalCluster
-from tests.hosts.session import ANSWER, END, Session, await_uri, heard
+from tests.hosts.session import ANSWER, Session, await_uri
 from tests.support.deployments import LAYOUT, NAMESPACE, Standalone
 from tests.support.schema import ROOT
 from tests.support.waiting import wait_until
@@ -88,13 +88,11 @@ def test_an_open_stream_restores_its_subscriptions_and_other_sessions_end(redis,
             subscribed = pool.submit(subscribe_when_possible, subscribing, b, "notes://after")
             assert subscribe_when_possible(streaming, b, "notes://after") == 200
             assert (opened.result(), subscribed.result()) == (404, 404)
-        streaming.subscribe(b, END)
-        cluster.mcp.blocking.resourceUpdated("Desk", END)
-        await_uri(stream, END)
         everything = {"notes://early", "notes://late", "notes://after"}
-        assert heard(cluster, stream, *everything) == everything
+        cluster.mcp.blocking.resourceUpdated("Desk", everything)
+        await_uri(stream, *everything)
     with streaming.stream(b) as stream:
-        assert set(take_uris(stream, 4)) == {*everything, END}
+        assert set(take_uris(stream, 3)) == everything
     assert [session.status(url) for session in (idle, subscribing) for url in (a, b)] == [404] * 4
     assert reading.call(a, "resources/read", uri="notes://1").result
 

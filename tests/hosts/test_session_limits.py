@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from redis import Redis
 
@@ -102,3 +104,15 @@ def test_a_question_that_is_not_answered_in_time_ends_its_request(cluster):
     question, failure = Session(url).call(url, "tools/call", name="greet").messages
     assert question["method"] == "elicitation/create"
     assert "MCP_REQUEST_STATE_TTL=0.3" in failure["error"]["message"]
+
+
+def test_a_stream_that_is_refused_at_the_last_step_leaves_its_session_usable(cluster):
+    url = cluster.urls[0]
+    sessions = [Session(url, user="twin") for _ in range(4)]
+    with ThreadPoolExecutor() as pool:  # All pass the first check for room, and only one the last.
+        responses = list(pool.map(lambda session: session.get(url), sessions))
+    assert sorted(response.status for response in responses) == [200, 429, 429, 429]
+    for session, response in zip(sessions, responses, strict=True):
+        session.subscribe(url, "notes://1")
+        response.close()
+        response.connection.close()

@@ -127,6 +127,15 @@ def test_the_stream_subscribe_and_unsubscribe_may_each_reach_a_different_worker(
         assert stream.next() == {"jsonrpc": "2.0", "method": "notifications/tools/list_changed", "params": {}}
 
 
+def test_a_refused_get_harms_neither_the_open_stream_nor_the_session(desk):
+    a, b, _ = desk.urls
+    session = Session(a)
+    with session.stream(a) as stream:
+        assert Reply.of(send(b, None, session.headers | {"Accept": "application/json"}, "GET")).status == 406
+        session.subscribe(b, END, "notes://1")
+        assert heard(desk, stream, "notes://1") == {"notes://1"}
+
+
 def test_what_was_subscribed_before_the_stream_opened_is_announced_then(desk):
     session = Session(desk.urls[0])
     session.subscribe(desk.urls[1], "notes://1")
@@ -161,9 +170,8 @@ def test_subscribes_that_race_with_the_stream_and_with_each_other_are_all_heard(
             with session.stream(desk.urls[round % 3]) as stream:
                 for each in subscribing:
                     each.result()
-                session.subscribe(desk.urls[0], END)
-                heard(desk, stream)  # what the opening announced
-                assert heard(desk, stream, *uris) == set(uris)
+                desk.mcp.blocking.resourceUpdated("Desk", uris)
+                await_uri(stream, *uris)
 
 
 def test_access_is_decided_at_the_subscribe_and_at_each_delivery(desk, tmp_path):

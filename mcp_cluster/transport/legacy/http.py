@@ -75,6 +75,7 @@ class LegacyHttp:
         if session is None or time.monotonic() - session.checked_at > min(600, self.store.ttl / 4):
             session = await self._look_up(key, caller)
         if message is None and exchange.scope["method"] == "GET":
+            exchange.require_stream()  # before the open stream is replaced
             listen = await session.listen(caller)
             await self.streams.open(
                 session.name, listen, exchange.sink, lambda: session.created < self._receiver.lists_unchanged_since

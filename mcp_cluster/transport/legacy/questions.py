@@ -15,7 +15,7 @@ from mcp_cluster.dispatch.site import Site
 from mcp_cluster.protocol.errors import INVALID_REQUEST, McpError, Refusal
 from mcp_cluster.protocol.frames import SSE
 from mcp_cluster.protocol.jsonrpc import Json, encode_request
-from mcp_cluster.transport.exchange import EVENT_STREAM, Exchange
+from mcp_cluster.transport.exchange import Exchange
 from mcp_cluster.transport.legacy.allowance import Allowance
 from mcp_cluster.transport.legacy.store import SessionStore, StoreUnavailable, is_set_within
 from mcp_cluster.transport.legacy.translate import unanswered
@@ -37,8 +37,7 @@ class Questions:
         self._answers: dict[str, Json] = {}
 
     async def ask(self, session: str, exchange: Exchange, method: str, params: Json) -> Json:
-        if not exchange.accepts(EVENT_STREAM):
-            raise Refusal(406, f"This request needs input, and so {EVENT_STREAM} in the Accept header.")
+        exchange.require_stream()
         settings = self._shared.settings
         asked_at = monotonic()
         deadline = asked_at + settings.request_state_ttl

@@ -62,13 +62,30 @@ class SessionStreams:
     async def open(
         self, name: str, listen: Listen, sink: Callable[[], Sink], lists_have_changed: Callable[[], bool]
     ) -> None:
-        streams = listen.site.shared.streams
         mark = secrets.token_hex(8)
+        try:
+            record, is_first = await self._claim(name, mark, listen)
+            listener = listen.open(_FRAMES, sink())
+        except Refusal:
+            await self._give_up_claim(name, mark)
+            raise
+        if replaced := self._held.get(name):
+            replaced.listener.end("replaced")
+        held = self._held[name] = _Held(name, mark, record["epoch"], listen, listener)
+        listener.on_lost = partial(self._release, held)
+        held.follow(uris_in(record), announce=True, opening=True)
+        if not is_first or lists_have_changed():
+            listen.site.shared.streams.hub.resync([listener])
+        self._note(held)  # for what was said on the bus just now
+
+    async def _claim(self, name: str, mark: str, listen: Listen) -> tuple[Record, bool]:
+        """Put a new stream's mark in the record. Gives the record, and whether this is the session's first stream."""
+        shared = listen.site.shared
         is_first = True
-        deadline = monotonic() + listen.site.shared.settings.bus_grace
+        deadline = monotonic() + shared.settings.bus_grace
         with self._store.places:
             while True:
-                streams.check_room(listen.request._caller)
+                shared.streams.check_room(listen.request._caller)
                 # Clients give up after two refusals, so this waits for as long as an open stream would.
                 with suppress(StoreUnavailable):
                     is_first &= (await self._store.read_intact(name)).get("stream") in (None, mark)
@@ -76,19 +93,17 @@ class SessionStreams:
                     record = await self._store.read_intact(name)
                     await self._store.tell((name, "changed", ""))
                     await self._store.confirm(record["epoch"])
-                    break
+                    return record, is_first
                 if monotonic() > deadline:
                     raise StoreUnavailable
                 await asyncio.sleep(_PAUSE)
-        listener = listen.open(_FRAMES, sink())
-        if replaced := self._held.get(name):
-            replaced.listener.end("replaced")
-        held = self._held[name] = _Held(name, mark, record["epoch"], listen, listener)
-        listener.on_lost = partial(self._release, held)
-        held.follow(uris_in(record), announce=True, opening=True)
-        if not is_first or lists_have_changed():
-            streams.hub.resync([listener])
-        self._note(held)  # for what was said on the bus just now
+
+    async def _give_up_claim(self, name: str, mark: str) -> None:
+        """Or the next subscribe would wait for a stream that never opened, and then end the session."""
+        with suppress(Refusal), self._store.places:
+            [record] = await self._store.read([name])
+            if record.get("stream") == mark:
+                await self._store.write({name: {"closed": mark}})
 
     def note_change(self, name: str, token: str) -> None:
         if held := self._held.get(name):

@@ -73,7 +73,8 @@ class Stdio:
                 if len(lines) > 1:
                     self._hand_over([bytes(unfinished), *lines[1:-1]])
                     unfinished[:] = lines[-1]
-            self._hand_over([bytes(unfinished)])
+            if unfinished:
+                self._hand_over([bytes(unfinished)])
         self._stop()
 
     def _hand_over(self, lines: list[bytes]) -> None:

@@ -212,3 +212,11 @@ async def test_the_official_client_lists_reads_completes_and_listens():
             async with client.listen(resource_subscriptions=["notes://n%c3%ba"]) as events:
                 await client.read_resource("bureau://touch/nú")
                 assert (await anext(events)).uri == "notes://n%c3%ba"
+
+
+def test_it_exits_at_the_end_of_input_though_its_output_is_backed_up(tmp_path):
+    with started(tmp_path, env={"MCP_DRAIN_TIMEOUT": "0.5"}) as peer:
+        peer.ask(1, "notes://x?times=1000000")
+        peer.process.stdout.peek()
+        peer.process.stdin.close()
+        assert peer.process.wait(20) == 0

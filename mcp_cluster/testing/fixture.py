@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from mcp_cluster.app import Mcp, McpApp
+from mcp_cluster.settings import MEMORY_URL
 from mcp_cluster.testing.cluster import LocalCluster
+
+_STRAYED = (
+    "The workers did not join the test's own Redis and namespace, so they may be on real ones. Let {} take both from "
+    "the MCP_* variables: without McpApp(redis_url=..., namespace=...) or load_dotenv(override=True)."
+)
 
 
 def cluster_fixture(
@@ -45,8 +51,15 @@ def cluster_fixture(
             running = stack.enter_context(
                 LocalCluster(module, workers, redis_url=redis_url, env=environment, cwd=folder)
             )
+            if redis_url != MEMORY_URL and len(running.mcp._open().bus.workers()) < workers:
+                stop()
+                pytest.fail(_STRAYED.format(module), pytrace=False)
         current = running
-        current.catchUp()
+        try:
+            current.catchUp()
+        except TimeoutError:
+            stop()  # so that the later tests get a sound one
+            raise
         earlier = {worker: len(worker.output) for worker in current.workers}
         with pytest.MonkeyPatch.context() as patch:
             for name, value in current.env.items():

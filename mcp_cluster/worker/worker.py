@@ -56,7 +56,7 @@ class Worker:
 
         id = secrets.token_hex(6)
         tokens = TokenChecks(self.streams, publisher.bus, settings.reverify_interval)
-        control = ControlReceiver(id, tokens, publisher.bus, runtime.threads)
+        control = ControlReceiver(id, tokens, publisher.bus, self.streams.gatekeeper.threads)
         receivers: dict[str, Receiver] = {CONTROL_CHANNEL: control, **self.receivers}
         self.follower = Follower(id, receivers, Description(sites, self.shared, http=http), self._on_bus_state)
         self.background: list[Callable[[], Coroutine[Any, Any, None]]] = [

@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from mcp_cluster.testing import LocalCluster
+from tests.security.workers import connect, raw_request
 from tests.support.deployments import Standalone
 from tests.support.processes import gone, running
 from tests.support.proxy import Proxy
@@ -32,6 +33,32 @@ def test_catching_up_fails_while_a_worker_that_beats_hears_nothing():
         cluster.addWorker(env={"MCP_REDIS_URL": f"redis://127.0.0.1:{proxy.port}"})
         with proxy.swallowing(b"probe"), pytest.raises(TimeoutError, match="did not catch up"):
             cluster.catchUp(timeout=0.5)
+        cluster.catchUp()
+
+
+BUSY = """
+import pathlib, time
+from mcp_cluster import Mcp, Resource, Server
+
+class Stuck(Resource):
+    uri = "busy://stuck"
+
+    def handle(self):
+        pathlib.Path("began").touch()
+        time.sleep(60)
+
+Mcp.web("/mcp", type("Busy", (Server,), {"resources": (Stuck,)}))
+"""
+
+
+def test_a_worker_whose_handler_threads_are_all_busy_still_catches_up(redis_url, tmp_path):
+    (tmp_path / "busy.py").write_text(BUSY)
+    with (
+        LocalCluster("busy", 1, redis_url=redis_url, env={"MCP_THREADS": "1"}, cwd=tmp_path) as cluster,
+        connect(cluster.urls[0]) as connection,
+    ):
+        connection.sendall(raw_request("resources/read", {"uri": "busy://stuck"}))
+        wait_until((tmp_path / "began").exists)
         cluster.catchUp()
 
 

@@ -47,6 +47,11 @@ def test_a_damaged_cluster_is_replaced(cluster):
 """
 
 
+def run_pytest(folder):
+    command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=110).stdout
+
+
 def test_users_get_real_workers_that_their_own_job_code_reaches(tmp_path):
     (tmp_path / "src").mkdir()
     shutil.copy(ROOT / "tests/apps/operated.py", tmp_path / "src")
@@ -54,8 +59,7 @@ def test_users_get_real_workers_that_their_own_job_code_reaches(tmp_path):
     (tmp_path / ".env").write_text("MCP_REDIS_URL=unix:///nonexistent\nMCP_NAMESPACE=production\nMCP_LOG_FORMAT=json\n")
     (tmp_path / "conftest.py").write_text(CONFTEST)
     (tmp_path / "test_app.py").write_text(TESTS)
-    command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload"]
-    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=110).stdout
+    output = run_pytest(tmp_path)
     assert "1 failed, 3 passed in" in output, output
     assert "RuntimeError: on purpose" in output
     assert "Draining" in output
@@ -64,3 +68,20 @@ def test_users_get_real_workers_that_their_own_job_code_reaches(tmp_path):
 
 def test_importing_the_testing_package_does_not_need_pytest():
     assert run_python("import sys, mcp_cluster.testing; print('pytest' in sys.modules)").strip() == "False"
+
+
+STRAY = """
+from mcp_cluster import McpApp, Server
+
+app = McpApp(namespace="production")
+app.web("/mcp", type("Shop", (Server,), {}))
+"""
+
+
+def test_workers_that_choose_a_bus_of_their_own_fail_the_test_before_it_runs(tmp_path):
+    (tmp_path / "operated.py").write_text(STRAY)
+    (tmp_path / "conftest.py").write_text(CONFTEST)
+    (tmp_path / "test_app.py").write_text("def test_it(cluster): pass")
+    output = run_pytest(tmp_path)
+    assert "1 error in" in output
+    assert "did not join the test's own Redis and namespace" in output

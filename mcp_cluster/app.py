@@ -33,6 +33,10 @@ Target = type[Server] | str
 Uris = str | Iterable[str]
 
 _PATH = re.compile(r"(/[\w.~@:+=,-]+)*", re.ASCII)
+_TWICE = (
+    'Is this module run as a script and also imported, as by uvicorn.run("main:app")? Then start it with '
+    "`uvicorn main:app`, or call uvicorn.run(app)."
+)
 
 
 class McpApp:
@@ -73,7 +77,8 @@ class McpApp:
         if not _PATH.fullmatch(path):
             raise ConfigurationError(f"{path!r} is not a plain path, such as /mcp.")
         if path in self._web or path in PROBES:
-            raise ConfigurationError(f"The path {path or '/'} is taken. Choose another.")
+            again = path in self._web and self._web[path].catalog.server.__name__ == getattr(server, "__name__", "")
+            raise ConfigurationError(f"The path {path or '/'} is taken. {_TWICE if again else 'Choose another.'}")
         if self._asgi and self._asgi.worker:
             raise ConfigurationError("The worker has started. Register every server before it does.")
         policy = AuthPolicy(auth, identify, _words(scopes), allow_anonymous, _words(authorization_servers))

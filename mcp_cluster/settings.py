@@ -1,6 +1,9 @@
 """Every limit and default. Each field is read from `MCP_<NAME>`, in the environment or in `.env`."""
 
+import logging
+import os
 import re
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -69,6 +72,7 @@ class Settings(BaseSettings):
         env_file=".env",
         env_file_encoding="utf-8-sig",
         env_ignore_empty=True,
+        dotenv_filtering="match_prefix",
         extra="ignore",
         frozen=True,
         allow_inf_nan=False,
@@ -124,7 +128,17 @@ class Settings(BaseSettings):
     @classmethod
     def _trim(cls, values: dict[str, Any]) -> dict[str, Any]:
         trimmed = {name: v.strip() if isinstance(v, str) else v for name, v in values.items()}
-        return {name: value for name, value in trimmed.items() if value != ""}
+        return {name: value for name, value in trimmed.items() if value not in ("", None)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _warn_of_misspellings(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Only a warning, since other programs read MCP_* variables too."""
+        known = [f"MCP_{name.upper()}" for name in cls.model_fields]
+        for name in {*os.environ, *(f"MCP_{key.upper()}" for key in values)}.difference(known):
+            if name.startswith("MCP_") and (close := get_close_matches(name, known, 1, cutoff=0.9)):
+                logging.getLogger("mcp_cluster").warning("%r is not a setting. Did you mean %s?", name, close[0])
+        return values
 
     def limit(self, name: str) -> str:
         """Name a limit in a refusal."""

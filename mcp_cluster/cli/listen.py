@@ -16,7 +16,7 @@ from mcp_cluster.protocol.text import printable
 @click.option("--lists", is_flag=True, help="Also hear list changes. Without a URI, this is the default.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=click.FloatRange(0, 86_400, min_open=True),
     default=120,
     show_default=True,
     help="Give up after this many seconds without even a keep-alive.",

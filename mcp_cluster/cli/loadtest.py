@@ -131,6 +131,8 @@ def loadtest(
         if json_file and html_file and json_file.resolve() == html_file.resolve():
             raise click.UsageError("--json and --html name the same file.")
         for path in filter(None, (json_file, html_file)):
+            if str(path) == "-":
+                raise click.UsageError("Standard output has the summary. Give --json and --html a file each.")
             # A bad path shows now, and no earlier run's report is left to be taken for this one's.
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(b"")

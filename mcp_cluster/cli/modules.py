@@ -19,11 +19,14 @@ def load_app(target: str) -> McpApp:
         sys.path.append(str(root))
         root = _import_root(path, near=not os.path.isabs(os.path.expanduser(name)))
         name = ".".join(path.relative_to(root).parts)
+        if not (path.parent / "__init__.py").exists():
+            sys.path.append(str(path.parent))  # for its neighbours, as when Python runs it
         if project := next((each for each in path.parents if (each / "pyproject.toml").exists()), None):
             sys.path.insert(0, str(project))
     sys.path.insert(0, str(root))
     if not name or name.startswith("."):
         raise ConfigurationError(f"{target!r} is not a module. Give one like app.routes, or a file.")
+    _refuse_standard_name(root, name.partition(".")[0])
     try:
         module = import_module(name)
     except ModuleNotFoundError as error:
@@ -42,6 +45,13 @@ def load_app(target: str) -> McpApp:
         if isinstance(app, McpApp) and app._catalogs:
             return app
     raise ConfigurationError(f'{name} registers no server. Call Mcp.web("/mcp", YourServer) in it.')
+
+
+def _refuse_standard_name(root: Path, name: str) -> None:
+    """Either the standard module would be served in its place, or other packages would get this one."""
+    for path in (root / f"{name}.py", root / name):
+        if name in sys.stdlib_module_names and path.exists():
+            raise ConfigurationError(f"{path} has the name of Python's own module {name}. Rename it.")
 
 
 def _import_root(path: Path, *, near: bool) -> Path:

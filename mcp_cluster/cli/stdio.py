@@ -25,7 +25,9 @@ def stdio(module: str, name: str) -> None:
     app = load_app(module)
     configure_logging(app.settings)
     if name not in app._local:
-        raise ConfigurationError(f"{module} calls Mcp.local with {', '.join(app._local) or 'no name'}, not {name!r}.")
+        if not app._local:
+            raise ConfigurationError(f"{module} serves nothing on stdio. Call Mcp.local({name!r}, YourServer) in it.")
+        raise ConfigurationError(f"{module} calls Mcp.local with {', '.join(app._local)}, not {name!r}.")
     catalog, identity = app._local[name]
     if app.settings.redis_url == MEMORY_URL and (catalog.server.resource_subscriptions or catalog.server.list_changed):
         log.warning(

@@ -115,3 +115,16 @@ def test_a_bad_value_names_its_setting_and_shows_no_secret(monkeypatch, name, ty
     with pytest.raises(ConfigurationError, match=f"^MCP_{name}: ") as caught:
         load_settings()
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_name_that_is_nearly_a_settings_gets_a_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".env").write_text(
+        "MCP_NAMESPCE=shop\nMCP_PAGE_SIZE=5\nMCP_TIMEOUT=9\nREDIS_URI=x\nMCP_THREADS=\nMCP_BUS_GRACE\n"
+    )
+    monkeypatch.setenv("MCP_KEEPALIVE", "1")
+    assert load_settings().page_size == 5
+    assert sorted(message for message in caplog.messages if "not a setting" in message) == [
+        "'MCP_KEEPALIVE' is not a setting. Did you mean MCP_KEEP_ALIVE?",
+        "'MCP_NAMESPCE' is not a setting. Did you mean MCP_NAMESPACE?",
+    ]

@@ -135,7 +135,7 @@ class Call:
     async def _enter(self, manager: Any) -> Any:
         stack = self.stack or self._open_stack()
         is_async = hasattr(manager, "__aenter__")
-        context = contextvars.copy_context()
+        context = commits.context_for_threads()
 
         async def leave(*outcome: Any) -> None:
             """Gives None, since one service that swallows an error must not make the others commit."""

@@ -1,10 +1,13 @@
-"""A block that gathers changes, and publishes them only if it succeeds.
+"""A block that gathers changes, and publishes them unless it fails.
+
+A cancellation or an exit is no failure of the block's: it may come after the commit, and extras are harmless.
 
 A change joins every batch that is open around it, because the commit may belong to any of them: the inner one's
 stands even if the outer block fails, and the outer one's comes after the inner batch has published.
 """
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -13,6 +16,8 @@ from mcp_cluster.events import commits
 from mcp_cluster.events.change import Change
 from mcp_cluster.events.errors import PublishError
 from mcp_cluster.events.publisher import Publisher
+
+log = logging.getLogger("mcp_cluster.bus")
 
 
 class Batch:
@@ -39,21 +44,21 @@ class Batch:
         self._current.set(self)
         commits.protect(self)
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         failures = []
-        for channel, changes in self._close(kind).items():
+        for channel, changes in self._close(error).items():
             try:
                 self._publisher().publish_blocking(channel, changes)
             except PublishError as failure:
                 failures.append(failure)
-        _raise_first(failures)
+        _raise_first(failures, error)
 
     async def __aenter__(self) -> None:
         self.__enter__()
 
-    async def __aexit__(self, kind: object, *_: object) -> None:
-        if sends := [self._publisher().publish(*each) for each in self._close(kind).items()]:
-            _raise_first(await asyncio.gather(*sends, return_exceptions=True))
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if sends := [self._publisher().publish(*each) for each in self._close(error).items()]:
+            _raise_first(await asyncio.gather(*sends, return_exceptions=True), error)
 
     def _open_batches(self) -> "list[Batch]":
         return [batch for batch in (*self._outer, self) if batch._changes is not None and batch._pid == os.getpid()]
@@ -64,25 +69,27 @@ class Batch:
         # Looking again stands in for a lock, which a fork could inherit while another thread holds it.
         return self._changes is not None
 
-    def _close(self, failure: object) -> dict[str, list[Change]]:
+    def _close(self, error: BaseException | None) -> dict[str, list[Change]]:
         commits.release(self)
         current = self._current.get()
         in_effect = current is not None and self in (current, *current._outer)
         gathered, self._changes = self._changes, None
-        if not (gathered or failure or in_effect):
+        if not (gathered or error or in_effect):
             raise RuntimeError(
                 "This batch was opened in a context of its own, as a `def` dependency of FastAPI is, so it held "
                 "nothing back. Open it in an `async def`, or in the code that publishes."
             )
         by_channel: dict[str, list[Change]] = {}
-        if gathered and not failure:
+        if gathered and not isinstance(error, Exception):
             for channel, change in gathered.copy():
                 by_channel.setdefault(channel, []).append(change)
         return by_channel
 
 
-def _raise_first(outcomes: Iterable[BaseException | None]) -> None:
+def _raise_first(outcomes: Iterable[BaseException | None], interruption: BaseException | None) -> None:
     if failures := [outcome for outcome in outcomes if outcome]:
         for other in failures[1:]:
             failures[0].add_note(f"Also: {other}")
-        raise failures[0]
+        if interruption is None:
+            raise failures[0]
+        log.error("A batch was interrupted, and then its publish failed: %s", failures[0])

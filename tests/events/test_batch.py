@@ -83,14 +83,23 @@ async def test_an_empty_batch_sends_nothing(bus, batch):
     assert bus.trips == []
 
 
-@pytest.mark.parametrize("failure", [ValueError, asyncio.CancelledError, KeyboardInterrupt])
-async def test_a_block_that_raises_sends_nothing_and_later_publishes_go_at_once(bus, batch, update, failure):
-    with pytest.raises(failure):
+async def test_a_block_that_raises_sends_nothing_and_later_publishes_go_at_once(bus, batch, update):
+    with pytest.raises(ValueError, match="no"):
         async with batch():
             update("a://dropped")
-            raise failure
+            raise ValueError("no")
     update("a://later")
     assert bus.sent == [["a://later"]]
+
+
+@pytest.mark.parametrize("interruption", [asyncio.CancelledError, KeyboardInterrupt, SystemExit, GeneratorExit])
+async def test_an_interrupted_block_sends_what_it_has_and_a_failure_does_not_hide_that(app, bus, batch, interruption):
+    with pytest.raises(interruption):
+        async with batch():
+            for server in ("Shop", "Bad one"):
+                await app.resourceUpdated(server, "a://committed")
+            raise interruption
+    assert bus.sent == [["a://committed"]]
 
 
 async def test_a_bad_uri_raises_where_it_is_given_and_loses_nothing_else(bus, batch, update):
@@ -328,7 +337,7 @@ def test_a_batch_that_could_hold_nothing_back_says_so(app):
     batch = app.batch()
     contextvars.copy_context().run(batch.__enter__)
     with pytest.raises(RuntimeError, match="held nothing back"):
-        contextvars.copy_context().run(batch.__exit__, None)
+        contextvars.copy_context().run(batch.__exit__, None, None, None)
 
 
 def test_a_batch_that_ends_as_its_process_is_interrupted_is_still_sent(shop):

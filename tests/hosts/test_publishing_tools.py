@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from mcp_cluster import McpApp, McpResponse, Tool
+from mcp_cluster import McpApp, McpResponse, Service, Tool
 from tests.support.declaring import CheckedClient, next_uri, resource, server
 
 
@@ -22,6 +22,33 @@ async def test_a_client_cannot_cancel_a_tool_inside_a_batch():
             await app.resourceUpdated(declared, "r://a")
 
     declared = declaring(handle)
+    async with CheckedClient(declared, app=app) as client, client.listen("r://a") as subscription:
+        call = asyncio.create_task(client.callTool("change"))
+        await committing.wait()
+        call.cancel()
+        await asyncio.wait([call])
+        committed.set()
+        assert await next_uri(subscription) == "r://a"
+
+
+class Unit:
+    pass
+
+
+async def test_nor_inside_one_that_a_thread_has_opened():
+    app, committing, committed = McpApp(), asyncio.Event(), asyncio.Event()
+
+    def unit_of_work():
+        with app.batch():
+            yield Unit()
+
+    async def handle(self, unit: Unit):
+        committing.set()
+        await committed.wait()
+        await app.resourceUpdated(declared, "r://a")
+
+    declared = declaring(handle)
+    declared.services = (Service(Unit, unit_of_work, "request"),)
     async with CheckedClient(declared, app=app) as client, client.listen("r://a") as subscription:
         call = asyncio.create_task(client.callTool("change"))
         await committing.wait()

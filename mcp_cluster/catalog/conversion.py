@@ -22,10 +22,14 @@ class BadValue(McpError):
     """A client's value that an `Annotated` conversion refused."""
 
 
+REFUSALS = (BadValue, NotFound)
+"""What a conversion raises for a value that names nothing."""
+
+
 def convert(converter: Converter, name: str, value: object) -> Any:
     try:
         return converter(value)
-    except (ValueError, TypeError, ArithmeticError, LookupError, NotFound):
+    except (ValueError, TypeError, ArithmeticError, LookupError):
         raise BadValue(f"{quoted(value)} is not a valid {name}.") from None
 
 

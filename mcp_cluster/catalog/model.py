@@ -3,10 +3,11 @@
 from collections.abc import Hashable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 from uuid import UUID
 
-from mcp_cluster.catalog.conversion import BadValue, Converter, convert
+from mcp_cluster.catalog.conversion import Converter, convert
 from mcp_cluster.catalog.injection import Plan, Provider
 from mcp_cluster.catalog.routing import Router
 from mcp_cluster.catalog.schemas import InputShape, OutputShape
@@ -95,8 +96,8 @@ def _converted(entry: ResourceEntry, variables: dict[str, Any]) -> dict[str, Any
 def _meaning(converter: Converter, name: str, text: object) -> object:
     """The value's usual spelling if it has one, so that a URI which uses it has a single topic."""
     value = convert(converter, name, text)
-    if type(value) in (int, str, UUID):
-        with suppress(ValueError, BadValue):
+    if type(value) in (int, str, UUID, date):
+        with suppress(Exception):  # The converter need not take its own output.
             if (usual := str(value)) == text or convert(converter, name, usual) == value:
                 return usual
     return None, value  # unlike any text

@@ -4,14 +4,13 @@ import inspect
 import logging
 from collections.abc import Sequence
 
-from mcp_cluster.catalog.conversion import BadValue
+from mcp_cluster.catalog.conversion import REFUSALS
 from mcp_cluster.catalog.injection import Plan
 from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.call import Call
 from mcp_cluster.dispatch.failure import Throttle, is_interruption
 from mcp_cluster.dispatch.pools import SHARES, Shares, finish
-from mcp_cluster.protocol.errors import NotFound
 
 log = logging.getLogger("mcp_cluster")
 
@@ -41,7 +40,7 @@ async def decide(call: Call, entry: Entry, request: McpRequest, hooks: Sequence[
                     verdict.close()
                     hint = " Make it `async def`, or give its decorator functools.wraps."
                 raise TypeError(f"{hook.name} must return True or False, not {type(verdict).__name__}.{hint}")
-    except (NotFound, BadValue):
+    except REFUSALS:
         return False
     except BaseException as error:
         if is_interruption(error):

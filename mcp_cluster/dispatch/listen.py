@@ -1,10 +1,11 @@
 """subscriptions/listen"""
 
+from contextlib import suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from itertools import compress
 
-from mcp_cluster.catalog.conversion import BadValue
+from mcp_cluster.catalog.conversion import REFUSALS
 from mcp_cluster.catalog.model import Found
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.access import decide_each
@@ -19,12 +20,21 @@ from mcp_cluster.protocol.meta import LIST_FILTERS
 from mcp_cluster.protocol.uri import UriError
 
 
-def identify(site: Site, uri: str) -> Found | None:
+def _identify(site: Site, uri: str) -> Found | None:
     """None for any URI that could not be read."""
     try:
         return site.catalog.identify(uri)
-    except (UriError, BadValue):
+    except (UriError, *REFUSALS):
         return None
+
+
+def _identify_again(site: Site, uri: str) -> Found | None:
+    """A URI that was granted earlier is followed by its text, if its conversion fails by now."""
+    with suppress(Exception):
+        return site.catalog.identify(uri)
+    with suppress(UriError):
+        return site.catalog.identify(uri, converting=False)
+    return None
 
 
 @dataclass(slots=True)
@@ -53,7 +63,7 @@ class Listen:
     def follow(self, listener: Listener, uri: str, *, announce: bool = False) -> None:
         """Add a URI, and `announce` it if it may have changed already. Access is decided at each delivery."""
         head = listener.frames.head(UPDATED, {"uri": uri})
-        if head not in listener.topics and (found := identify(self.site, uri)):
+        if head not in listener.topics and (found := _identify_again(self.site, uri)):
             self._subscribe(listener, uri, head, found)
         if announce and head in listener.topics:
             self.site.shared.streams.hub.touch(listener, head)
@@ -99,7 +109,7 @@ async def listen(site: Site, call: Call, request: McpRequest) -> Listen:
     honoured: Json = {key: True for key in LIST_FILTERS if optional(wanted, key, bool) and server.list_changed}
     allowed: dict[str, Found] = {}
     if uris and server.resource_subscriptions:
-        served = {uri: found for uri in uris if (found := identify(site, uri))}
+        served = {uri: found for uri in uris if (found := _identify(site, uri))}
         questions = [(entry, request._about(uri, variables)) for uri, (entry, variables, _) in served.items()]
         allowed = dict(compress(served.items(), await decide_each(call, questions)))
         honoured["resourceSubscriptions"] = list(allowed)

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from mcp_cluster.catalog import describe
-from mcp_cluster.catalog.conversion import BadValue
+from mcp_cluster.catalog.conversion import REFUSALS
 from mcp_cluster.catalog.model import Catalog, Entry, ResourceEntry
 from mcp_cluster.declare.metadata import ResourceMember
 from mcp_cluster.declare.request import McpRequest
@@ -55,7 +55,7 @@ class Members:
                 if found and found[0] is not entry and found[0].template:
                     raise ValueError(f"{found[0].cls.__name__} serves {quoted(uri)}.")
                 listing = self._listing(member, uri)
-            except (ValueError, BadValue) as fault:
+            except (ValueError, *REFUSALS) as fault:
                 # One odd row in the store must not take the whole list down.
                 if self._warnings.allows(None):
                     log.warning("%s leaves out the member %s: %s", entry.cls.__name__, quoted(member.key), fault)

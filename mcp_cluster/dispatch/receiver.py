@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from mcp_cluster.catalog.conversion import BadValue
+from mcp_cluster.catalog.conversion import REFUSALS
 from mcp_cluster.catalog.model import Found
 from mcp_cluster.dispatch.failure import Throttle
 from mcp_cluster.dispatch.site import Site
@@ -68,7 +68,7 @@ class ServerReceiver:
 
     def _after_failing(self, uri: str, error: Exception) -> Found | None:
         """A bad URI is nobody's. After a fault in the application's own code, it could be anybody's."""
-        if isinstance(error, BadValue):  # It may have been good when somebody began to listen.
+        if isinstance(error, REFUSALS):  # It may have been good when somebody began to listen.
             found = self._site.catalog.identify(uri, converting=False)
             return found if found and found[2][0] in self._streams.hub.index else None
         if not isinstance(error, UriError):

@@ -4,6 +4,7 @@ import asyncio
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from mcp_cluster import (
     Icon,
@@ -141,9 +142,20 @@ class Keyed(Resource):
         return "Gold."
 
 
+def existing(path):
+    return Path(path).resolve(strict=True)
+
+
+class RecordResource(Resource):
+    uri_template = "records://file{?path}"
+
+    def handle(self, path: Annotated[Path | None, existing]):
+        return path.read_text()
+
+
 class SafeServer(DeskServer):
     name = "Safe"
-    resources = (Keyed, *([NoteResource] if os.environ.get("NEWER_RELEASE") else []))
+    resources = (Keyed, RecordResource, *([NoteResource] if os.environ.get("NEWER_RELEASE") else []))
 
 
 async def verify(token):

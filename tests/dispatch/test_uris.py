@@ -1,6 +1,7 @@
 """One identity for a URI, through read, listen and publish."""
 
 import json
+import re
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
@@ -193,6 +194,7 @@ async def heard(declared, subscribed, published):
         (resource(SHOP), "shop://items?limit=5&page=2", "shop://items?page=2&limit=5"),
         (resource("https://docs.example/a"), "https://DOCS.example/a", "https://docs.example/%61"),
         (converting(int), "r://n/007", "r://n/7"),
+        (converting(lambda text: int(re.fullmatch(r"n(\d+)", text).group(1))), "r://n/n07", "r://n/n7"),
         (converting(float), "r://n/nan", "r://n/nan"),
         (converting(lambda text: object()), "r://n/a", "r://n/a"),
         (converting(lambda text: (text.lower().split(","),)), "r://n/A,b", "r://n/a,B"),

@@ -6,7 +6,7 @@ from redis import Redis
 
 from mcp_cluster.protocol.client import encode_request, request_headers
 from mcp_cluster.protocol.meta import LOG_LEVEL
-from tests.apps.desk import DiaryResource
+from tests.apps.desk import DiaryResource, RecordResource
 from tests.hosts.session import ANSWER, END, Session, await_uri, heard
 from tests.support.waiting import wait_until
 from tests.support.wire import Events, Reply, Stream, bearer, call, send
@@ -264,6 +264,16 @@ def test_a_stream_ends_when_only_a_newer_release_serves_a_subscription(desk):
             assert stream.next() is None
     finally:
         desk.workers.pop().stop()
+
+
+def test_a_stream_announces_a_subscription_whose_conversion_has_begun_to_fail(desk, tmp_path):
+    url, record = f"{desk.workers[0].origin}/safe", tmp_path / "record"
+    record.touch()
+    session, uri = Session(url, user="ada"), RecordResource.uriFor(path=str(record))
+    session.subscribe(url, uri)
+    record.unlink()
+    with session.stream(url) as stream:
+        await_uri(stream, uri)
 
 
 def test_a_list_change_before_the_first_stream_is_announced_on_it(desk):

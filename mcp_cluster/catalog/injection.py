@@ -92,7 +92,12 @@ def style_of(function: Callable[..., Any]) -> Style:
     return "generator" if any(map(inspect.isgeneratorfunction, layers)) else "function"
 
 
+def _unannotated(kind: Any) -> Any:
+    return typing.get_args(kind)[0] if typing.get_origin(kind) is typing.Annotated else kind
+
+
 def _check_model(kind: Any, given: Any) -> None:
+    kind, given = _unannotated(kind), _unannotated(given)
     is_model = isinstance(kind, type) and (issubclass(kind, BaseModel) or is_dataclass(kind))
     if is_model and kind not in getattr(typing.get_origin(given) or given, "__mro__", ()):
         raise ValueError(f"would not get a {kind.__name__}. Derive the class from Tool[{kind.__name__}].")
@@ -165,7 +170,7 @@ class Injector:
         for parameter in parameters:
             try:
                 if parameter.kind is parameter.VAR_KEYWORD:
-                    if offer.advice and not plan.values:
+                    if offer.advice and not (plan.values or plan.request):
                         raise ValueError(f"would stay empty.{offer.advice}")
                     rest = {*offer.always, *offer.sometimes} - {each.name for each in parameters}
                     plan.values += [(each, each, None) for each in sorted(rest)]
@@ -209,7 +214,7 @@ class Injector:
             plan.values.append((name, given, None))
         elif name in offer.always or name in offer.sometimes:
             plan.values.append((name, name, converter_for(name, kind, name in offer.lists)))
-            takes_none |= typing.get_origin(kind) is typing.Annotated and split_optional(typing.get_args(kind)[0])[1]
+            takes_none |= split_optional(_unannotated(kind))[1]
             if parameter.default is _EMPTY and takes_none:
                 plan.nones[name] = None
             elif parameter.default is _EMPTY and name not in offer.always:

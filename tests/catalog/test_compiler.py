@@ -181,6 +181,11 @@ def test_a_misspelled_override_is_a_fault_and_an_overridden_helper_is_not():
     assert "Rename it to authorize" in fault
 
 
+def test_a_similar_name_with_another_kind_of_value_is_left_alone():
+    declared = resource("r://a", MIME_TYPES={"a": "text/plain"}, authorizer=Store(), reauthorize=lambda self: None)
+    assert compile_server(server(declared, PROMPT="Be brief.", tool=lambda cls: cls)).resources
+
+
 class Booking(BaseModel):
     seats: int = 1
 
@@ -199,6 +204,14 @@ def taking_a_booking(self, input: Booking): ...
 def test_a_tool_that_would_not_get_its_arguments_is_a_fault(base, handle, fix):
     [fault] = faults_of(server(new_class("Book", (base,), exec_body=lambda body: body.update(handle=handle))))
     assert fix in fault
+
+
+@pytest.mark.parametrize(
+    ("base", "handle"),
+    [(Tool[Annotated[Booking, Field(title="B")]], taking_a_booking), (Tool, lambda self, request, **_: "")],
+)
+def test_a_tool_that_can_get_its_arguments_compiles(base, handle):
+    assert compile_server(server(new_class("Book", (base,), exec_body=lambda body: body.update(handle=handle)))).tools
 
 
 def test_another_packages_class_is_a_service_whatever_its_optional_parameters_are_annotated_with():

@@ -140,6 +140,11 @@ class Settings(BaseSettings):
                 logging.getLogger("mcp_cluster").warning("%r is not a setting. Did you mean %s?", name, close[0])
         return values
 
+    @property
+    def longest_stop(self) -> float:
+        """The drain, and then time for the services to close."""
+        return self.drain_delay + self.drain_timeout + 2.5
+
     def limit(self, name: str) -> str:
         """Name a limit in a refusal."""
         return f"MCP_{name.upper()}={getattr(self, name):.12g}"

@@ -20,7 +20,7 @@ def load_app(target: str) -> McpApp:
         root = _import_root(path, near=not os.path.isabs(os.path.expanduser(name)))
         name = ".".join(path.relative_to(root).parts)
         if not (path.parent / "__init__.py").exists():
-            sys.path.append(str(path.parent))  # for its neighbours, as when Python runs it
+            sys.path.append(str(path.parent))  # Last, or orders/orders.py would hide its own folder.
         if project := next((each for each in path.parents if (each / "pyproject.toml").exists()), None):
             sys.path.insert(0, str(project))
     sys.path.insert(0, str(root))

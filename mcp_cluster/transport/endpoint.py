@@ -1,5 +1,7 @@
 """One server's Streamable HTTP endpoint."""
 
+from asyncio import CancelledError
+
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
@@ -50,6 +52,10 @@ class Endpoint:
             await exchange.fail(error)
         except Interrupted:
             await self._answer_interruption(exchange)
+        except CancelledError:
+            if self._shared.streams.draining:  # The server has given up on it, and would send a bare 500.
+                await self._answer_interruption(exchange)
+            raise
         else:
             if exchange.held:
                 await exchange.held.hold(receive)

@@ -207,7 +207,7 @@ class HttpServer(uvicorn.Server):
             backlog=65535,
             timeout_keep_alive=_IDLE_TIMEOUT,
             timeout_lame_duck=settings.drain_delay,  # type: ignore[arg-type]
-            timeout_graceful_shutdown=settings.drain_timeout + 1.5,  # type: ignore[arg-type]
+            timeout_graceful_shutdown=settings.drain_timeout + 1,  # type: ignore[arg-type]
         )
         super().__init__(config)
 

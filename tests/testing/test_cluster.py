@@ -63,8 +63,10 @@ def test_a_worker_whose_handler_threads_are_all_busy_still_catches_up(redis_url,
 
 
 OWNER = """
+import socket
 from mcp_cluster.testing import LocalCluster
 
+socket.setdefaulttimeout(30)
 with LocalCluster("tests.apps.shop", 1):
     print(flush=True)
     input()

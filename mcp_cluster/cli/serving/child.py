@@ -66,7 +66,7 @@ def main(module: str, *descriptors: str) -> None:
         if on_fallback := fallback.is_taken_by(app.settings):
             os.environ["MCP_REDIS_URL"] = fallback.redis_url  # for jobs that a handler starts
         configure_logging(app.settings)
-        stop_with(supervisor, patience=app.settings.drain_delay + app.settings.drain_timeout + 2)
+        stop_with(supervisor, patience=app.settings.longest_stop)
         uvloop.run(_serve(app, listening, supervisor, on_fallback))
     except Exception as error:
         if _reported.is_set():

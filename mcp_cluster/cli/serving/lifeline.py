@@ -11,6 +11,8 @@ from contextlib import suppress
 def stop_with(owner: socket.socket, patience: float | None = None) -> None:
     """When the owner's end closes, this process gets SIGTERM, and exits at once if it outlasts `patience`."""
 
+    owner.setblocking(True)  # A default timeout in the owner would have changed that.
+
     def wait() -> None:
         with suppress(OSError):
             owner.recv(1)

@@ -22,7 +22,6 @@ log = logging.getLogger("mcp_cluster")
 
 _POLL = 0.05
 _PAUSE_AFTER_FAILED_START = 1.0
-_TIME_TO_CLEAN_UP = 2.0
 _TIME_TO_ACCEPT = 0.5
 
 
@@ -139,7 +138,7 @@ class Supervisor:
                 self._serving[slot] = Child(self._module, self._sockets[slot], self._environment)
 
     def _dismiss(self, children: list[Child]) -> None:
-        deadline = time.monotonic() + self._settings.drain_delay + self._settings.drain_timeout + _TIME_TO_CLEAN_UP
+        deadline = time.monotonic() + self._settings.longest_stop
         for child in children:
             child.process.terminate()
             child.deadline = deadline
@@ -149,6 +148,8 @@ class Supervisor:
     def _reap(self) -> None:
         for child in list(self._leaving):
             if child.process.poll() is not None or time.monotonic() > child.deadline or self._signals > 1:
+                if child.process.poll() is None:
+                    log.warning("Killing worker %d, which has not stopped in time.", child.process.pid)
                 child.kill()
                 self._leaving.remove(child)
 

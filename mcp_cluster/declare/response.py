@@ -1,7 +1,6 @@
 """What a handler returns or yields."""
 
 from collections.abc import Mapping
-from copy import copy
 from typing import Any, Literal
 
 from mcp_cluster.declare.metadata import ContentAnnotations, Role
@@ -98,6 +97,6 @@ class McpResponse:
         return self
 
     def _changed(self, **fields: object) -> "McpResponse":
-        changed = copy(self)
-        vars(changed).update(fields)
+        changed = object.__new__(type(self))  # `copy` takes a fifteenth of a prompt's whole time.
+        vars(changed).update(vars(self), **fields)
         return changed

@@ -1,7 +1,9 @@
 """Runs the code and the commands that docs/jobs.md shows."""
 
+import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -63,8 +65,12 @@ class Project:
         with PrivateRedis() as queue:
             self.env |= {"QUEUE_URL": queue.url, "CELERY_BROKER_URL": queue.url.replace("unix:", "redis+socket:")}
             env = self.env | {"MCP_REDIS_URL": f"unix://{self.bus_link}", "MCP_PUBLISH_TIMEOUT": "1"}
-            with running([Path(sys.executable).with_name(program), *arguments], env, self.folder) as worker:
-                yield worker
+            command = [Path(sys.executable).with_name(program), *arguments]
+            with running(command, env, self.folder, start_new_session=True) as worker:
+                try:
+                    yield worker
+                finally:
+                    os.killpg(worker.pid, signal.SIGKILL)  # A queue's own graceful stop can hang, as RQ's does.
 
     def await_shipping(self, *uris):
         """As a client does: each notification is followed by a read."""

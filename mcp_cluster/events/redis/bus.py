@@ -17,7 +17,10 @@ from mcp_cluster.events.redis.url import Address, parse_url, show
 
 log = logging.getLogger("mcp_cluster.bus")
 
-_UNHEARD = "No worker of the server %r is connected in namespace %r. If it has been renamed, publish to the new name."
+_UNHEARD = (
+    "No worker of the server %r is connected in namespace %r. That is harmless while they restart or reconnect. "
+    "If it has been renamed, publish to the new name."
+)
 _COMMAND_TIMEOUT = 2.0
 _PUBLISH_SHA, _WRITE_SHA = (sha1(script.encode(), usedforsecurity=False).hexdigest() for script in (PUBLISH, WRITE))
 

@@ -10,7 +10,7 @@ from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.call import Call
 from mcp_cluster.dispatch.failure import Throttle, is_interruption
-from mcp_cluster.dispatch.pools import SHARES, Shares, finish
+from mcp_cluster.dispatch.threads import SHARES, Shares, finish
 
 log = logging.getLogger("mcp_cluster")
 

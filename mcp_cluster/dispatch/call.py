@@ -13,7 +13,8 @@ import anyio
 from mcp_cluster.catalog.injection import Plan, Provider
 from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
-from mcp_cluster.dispatch.pools import TaskPool, ThreadCall, ThreadPool
+from mcp_cluster.dispatch.tasks import TaskPool
+from mcp_cluster.dispatch.threads import ThreadCall, ThreadPool
 from mcp_cluster.events import commits
 
 

@@ -9,7 +9,7 @@ from mcp_cluster.catalog.model import Entry
 from mcp_cluster.declare.request import McpRequest
 from mcp_cluster.dispatch.access import ACCESS_THREADS, decide, report_failure, shares_of
 from mcp_cluster.dispatch.call import Call, Runtime
-from mcp_cluster.dispatch.pools import SHARES, ThreadPool, finish
+from mcp_cluster.dispatch.threads import SHARES, ThreadPool, finish
 from mcp_cluster.dispatch.watchdog import Watch, Watchdog
 from mcp_cluster.events.hub import Hub
 

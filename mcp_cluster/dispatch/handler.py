@@ -43,7 +43,7 @@ async def run_handler(
         return _ask(site, request, outcome)
     if outcome is None and isinstance(entry, ToolEntry) and not any_value:
         return []
-    if type(outcome) is McpResponse or not _is_several(outcome, any_value):
+    if not _is_several(outcome, any_value):
         return [_as_response(outcome, any_value)]
     return [_as_response(item, any_value) for item in outcome]
 

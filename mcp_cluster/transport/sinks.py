@@ -11,7 +11,7 @@ import anyio
 from starlette.types import Receive, Scope, Send
 
 from mcp_cluster.dispatch.listener import Listener
-from mcp_cluster.dispatch.pools import TaskPool
+from mcp_cluster.dispatch.tasks import TaskPool
 
 DIRECT = "mcp_cluster.direct"
 """The ASGI extension through which `serve` offers the connection itself."""

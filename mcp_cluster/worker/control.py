@@ -5,7 +5,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
-from mcp_cluster.dispatch.pools import ThreadPool
+from mcp_cluster.dispatch.threads import ThreadPool
 from mcp_cluster.dispatch.tokens import TokenChecks
 from mcp_cluster.events.bus import Bus
 from mcp_cluster.events.change import END_STREAMS, PROBE

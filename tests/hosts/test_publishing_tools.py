@@ -12,6 +12,16 @@ def declaring(handle, **fields):
     return server(resource("r://a"), resource("r://b", "Other"), type("Change", (Tool,), {"handle": handle, **fields}))
 
 
+async def heard_after_cancelling(declared, app, committing, committed):
+    async with CheckedClient(declared, app=app) as client, client.listen("r://a") as subscription:
+        call = asyncio.create_task(client.callTool("change"))
+        await committing.wait()
+        call.cancel()
+        await asyncio.wait([call])
+        committed.set()
+        return await next_uri(subscription)
+
+
 async def test_a_client_cannot_cancel_a_tool_inside_a_batch():
     app, committing, committed = McpApp(), asyncio.Event(), asyncio.Event()
 
@@ -22,13 +32,7 @@ async def test_a_client_cannot_cancel_a_tool_inside_a_batch():
             await app.resourceUpdated(declared, "r://a")
 
     declared = declaring(handle)
-    async with CheckedClient(declared, app=app) as client, client.listen("r://a") as subscription:
-        call = asyncio.create_task(client.callTool("change"))
-        await committing.wait()
-        call.cancel()
-        await asyncio.wait([call])
-        committed.set()
-        assert await next_uri(subscription) == "r://a"
+    assert await heard_after_cancelling(declared, app, committing, committed) == "r://a"
 
 
 class Unit:
@@ -49,13 +53,7 @@ async def test_nor_inside_one_that_a_thread_has_opened():
 
     declared = declaring(handle)
     declared.services = (Service(Unit, unit_of_work, "request"),)
-    async with CheckedClient(declared, app=app) as client, client.listen("r://a") as subscription:
-        call = asyncio.create_task(client.callTool("change"))
-        await committing.wait()
-        call.cancel()
-        await asyncio.wait([call])
-        committed.set()
-        assert await next_uri(subscription) == "r://a"
+    assert await heard_after_cancelling(declared, app, committing, committed) == "r://a"
 
 
 async def test_a_batch_holds_across_the_yields_of_a_def_generator():

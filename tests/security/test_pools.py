@@ -6,7 +6,8 @@ from functools import partial
 
 import pytest
 
-from mcp_cluster.dispatch.pools import TaskPool, ThreadPool
+from mcp_cluster.dispatch.tasks import TaskPool
+from mcp_cluster.dispatch.threads import ThreadPool
 from tests.support.waiting import eventually
 
 

@@ -1,96 +1,19 @@
-"""Two pools for many jobs that are nearly always quick, where a task or a thread hop each would be the main cost.
+"""A pool for many functions that are nearly always quick, where a thread hop each would be the main cost.
 
-In both, one runner works through the queue, and another takes over the rest as soon as a job really has to wait.
+One thread works through the queue, and another takes over the rest as soon as a job really has to wait.
 """
 
 import asyncio
 import contextvars
-import logging
 import threading
-import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Coroutine, Generator, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from contextlib import suppress
 from contextvars import Context, ContextVar
 from queue import Empty, SimpleQueue
 from typing import Any
 
-log = logging.getLogger("mcp_cluster")
-
-_JOBS_A_SLICE = 256
-
-Job = Callable[[], Coroutine[Any, Any, None]]
-
-
-@types.coroutine
-def _resume(context: Context, job: Coroutine[Any, Any, None], awaited: Any) -> Generator[Any, Any, None]:
-    """Await a coroutine that has already begun, taking each further step in its own context."""
-    with suppress(StopIteration):
-        while True:
-            try:
-                yield awaited
-            except BaseException as error:
-                awaited = context.run(job.throw, error)
-            else:
-                awaited = context.run(job.send, None)
-
-
-class TaskPool:
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._jobs: deque[tuple[Context, Job, Callable[[], None] | None]] = deque()
-        self._runners: set[asyncio.Task[None]] = set()
-        self._free = 0
-        self._waits_in_a_row = 0
-
-    def submit(self, context: Context, job: Job, on_wait: Callable[[], None] | None = None) -> None:
-        """`on_wait` is called, in the job's own task, if the job does not finish at once."""
-        self._jobs.append((context, job, on_wait))
-        if not self._free:
-            self._add_runners(1)
-
-    def cancel(self) -> None:
-        self._jobs.clear()
-        for runner in self._runners:
-            runner.cancel()
-
-    def _add_runners(self, count: int) -> None:
-        self._free += count
-        for _ in range(count):
-            runner = self._loop.create_task(self._run(), context=Context())
-            self._runners.add(runner)
-            runner.add_done_callback(self._runners.discard)
-
-    async def _run(self) -> None:
-        """Run jobs until one waits. From then on the task is that job's alone, and may be cancelled for it."""
-        jobs = self._jobs
-        budget = _JOBS_A_SLICE
-        while jobs and budget:
-            budget -= 1
-            context, start, on_wait = jobs.popleft()
-            job = start()
-            try:
-                awaited = context.run(job.send, None)
-            except StopIteration:
-                continue
-            except BaseException:  # A runner that died here would leave the queue without one for good.
-                log.exception("A background job failed.")
-                continue
-            self._waits_in_a_row += 1
-            self._hand_over()
-            if on_wait:
-                on_wait()
-            await _resume(context, job, awaited)
-            return
-        self._waits_in_a_row = 0
-        self._hand_over()
-
-    def _hand_over(self) -> None:
-        self._free -= 1
-        if self._jobs and not self._free:
-            # When every job waits, one new runner for each turn of the loop would be too few.
-            self._add_runners(min(len(self._jobs), self._waits_in_a_row + 1, _JOBS_A_SLICE))
-
+_STARTS_BETWEEN_CLEARINGS = 256
 
 Outcome = Callable[[Any, Exception | None], None]
 Shares = tuple[tuple[Hashable, int], ...]
@@ -112,7 +35,7 @@ class ThreadPool:
         self._loop_is_called = False
         self._growing = threading.Lock()
         self._threads = 0
-        self._starts_until_clearing = _JOBS_A_SLICE
+        self._starts_until_clearing = _STARTS_BETWEEN_CLEARINGS
         self._idle: list[None] = []
         self._held: dict[Hashable, int] = {}
         self._in_line: defaultdict[Hashable, deque[tuple[_ThreadJob, Shares]]] = defaultdict(deque)
@@ -139,6 +62,11 @@ class ThreadPool:
 
     def _clear_the_cancelled(self) -> None:
         """While the threads are stuck, abandoned calls would wait without limit, each with its request."""
+        self._starts_until_clearing = _STARTS_BETWEEN_CLEARINGS + self._clear_queue() + self._clear_lines()
+        self._report()
+
+    def _clear_queue(self) -> int:
+        """Gives the number of jobs that stay, as `_clear_lines` does."""
         queued = []
         with suppress(Empty):
             while True:
@@ -150,6 +78,9 @@ class ThreadPool:
             else:
                 self._jobs.put(job)
                 kept += 1
+        return kept
+
+    def _clear_lines(self) -> int:
         for owner, line in list(self._in_line.items()):
             for _ in range(len(line)):
                 (context, function, on_outcome, shares), still_needed = waiting = line.popleft()
@@ -158,11 +89,9 @@ class ThreadPool:
                     self._finished.append(((context, function, on_outcome, taken), None, None))
                 else:
                     line.append(waiting)
-            kept += len(line)
             if not line:
                 del self._in_line[owner]
-        self._starts_until_clearing = _JOBS_A_SLICE + kept
-        self._report()
+        return sum(map(len, self._in_line.values()))
 
     def _add_thread(self) -> None:
         with self._growing:
